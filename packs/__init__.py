@@ -1,0 +1,1 @@
+"""The shipped engines, a folder each."""

@@ -1,0 +1,29 @@
+"""The errors and warnings that kernelpick raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class KernelpickError(Exception):
+    """The work failed. The message is written for the user."""
+
+
+class InputError(KernelpickError, ValueError):
+    """A file, argument or tensor is not acceptable."""
+
+
+class NoVariantError(KernelpickError):
+    """No variant of the engine can run this problem on this target."""
+
+
+class KernelpickWarning(UserWarning):
+    """Something is wrong, and kernelpick carries on with a slower or less informed choice."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the likely intention, or else the choices."""
+    choices = sorted(known)
+    close = difflib.get_close_matches(name, choices, n=1)
+    if close:
+        return f"did you mean {close[0]!r}?"
+    return f"choose from {', '.join(choices)}" if choices else "there is nothing to choose from"

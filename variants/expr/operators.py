@@ -1,0 +1,131 @@
+"""What each operator means on single values. These are hipDNN's rules, plus `//` and `next_pow2`.
+
+Null means unknown and spreads through every operator but the logical ones. Arithmetic runs in doubles, so
+it never wraps: a whole result within 2**53 is an int, and an overflow is null.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import reduce
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from kernelpick.variants.expr.tree import LIST, Value
+
+EXACT_INTEGERS = 2**53
+
+
+class Operator(NamedTuple):
+    least: int
+    most: float
+    apply: Callable[..., Value]
+
+
+def has_null(value: Value) -> bool:
+    return value is None or (isinstance(value, tuple) and any(map(has_null, value)))
+
+
+def from_double(number: float) -> int | float | None:
+    if not math.isfinite(number):
+        return None
+    return int(number) if abs(number) <= EXACT_INTEGERS and number == int(number) else number
+
+
+def equal(left: Value, right: Value) -> bool:
+    if isinstance(left, tuple) and isinstance(right, tuple):
+        return len(left) == len(right) and all(map(equal, left, right))
+    return isinstance(left, bool) == isinstance(right, bool) and left == right
+
+
+def _arithmetic(function: Callable[..., float]) -> Callable[..., Value]:
+    def apply(*args: Any) -> Value:
+        try:
+            numbers = list(map(float, args))
+            return from_double(function(*numbers)) if all(map(math.isfinite, numbers)) else None
+        except (TypeError, ValueError, ArithmeticError):
+            return None
+
+    return apply
+
+
+def _strict(function: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda *args: None if any(map(has_null, args)) else function(*args)
+
+
+def _ordering(compare: Callable[[Any, Any], bool]) -> Callable[..., Value]:
+    def apply(*args: Value) -> Value:
+        if all(isinstance(arg, str) for arg in args) or all(isinstance(arg, int | float) for arg in args):
+            return all(compare(left, right) for left, right in pairwise(args))
+        return None
+
+    return apply
+
+
+def _next_pow2(number: float) -> float:
+    return float(1 << (max(math.ceil(number), 1) - 1).bit_length())
+
+
+def _divisible(dividend: Value, divisor: Value) -> Value:
+    remainder = OPERATORS["%"].apply(dividend, divisor)
+    return None if remainder is None else remainder == 0
+
+
+def _contains(item: Value, collection: Value) -> Value:
+    if isinstance(collection, tuple):
+        return any(equal(item, member) for member in collection)
+    return isinstance(item, str) and isinstance(collection, str) and item in collection
+
+
+def _logical(deciding: bool) -> Callable[..., Value]:
+    def apply(*args: Value) -> Value:
+        for arg in args:
+            if not has_null(arg) and bool(arg) is deciding:
+                return arg
+        return None if any(map(has_null, args)) else args[-1]
+
+    return apply
+
+
+def _choose(*args: Value) -> Value:
+    for condition, result in zip(args[::2], args[1::2], strict=False):
+        if has_null(condition):
+            return None
+        if condition:
+            return result
+    return args[-1] if len(args) % 2 else None
+
+
+OPERATORS: dict[str, Operator] = {
+    "+": Operator(0, math.inf, _arithmetic(lambda *x: reduce(operator.add, x, 0.0))),
+    "*": Operator(0, math.inf, _arithmetic(lambda *x: reduce(operator.mul, x, 1.0))),
+    "-": Operator(1, 2, _arithmetic(lambda a, b=None: -a if b is None else a - b)),
+    "/": Operator(2, 2, _arithmetic(operator.truediv)),
+    "//": Operator(2, 2, _arithmetic(lambda a, b: float(math.floor(a / b)))),
+    "%": Operator(2, 2, _arithmetic(math.fmod)),
+    "ceil_div": Operator(2, 2, _arithmetic(lambda a, b: float(math.ceil(a / b)))),
+    "divisible": Operator(2, 2, _divisible),
+    "min": Operator(1, math.inf, _arithmetic(lambda *x: min(x))),
+    "max": Operator(1, math.inf, _arithmetic(lambda *x: max(x))),
+    "abs": Operator(1, 1, _arithmetic(abs)),
+    "log2": Operator(1, 1, _arithmetic(math.log2)),
+    "rsqrt": Operator(1, 1, _arithmetic(lambda a: 1 / math.sqrt(a))),
+    "pow": Operator(2, 2, _arithmetic(math.pow)),
+    "next_pow2": Operator(1, 1, _arithmetic(_next_pow2)),
+    "<": Operator(2, 3, _ordering(operator.lt)),
+    "<=": Operator(2, 3, _ordering(operator.le)),
+    ">": Operator(2, 2, _ordering(operator.gt)),
+    ">=": Operator(2, 2, _ordering(operator.ge)),
+    "==": Operator(2, 2, _strict(equal)),
+    "!=": Operator(2, 2, _strict(lambda a, b: not equal(a, b))),
+    "!": Operator(1, 1, _strict(operator.not_)),
+    "!!": Operator(1, 1, _strict(bool)),
+    "in": Operator(2, 2, _strict(_contains)),
+    "and": Operator(1, math.inf, _logical(deciding=False)),
+    "or": Operator(1, math.inf, _logical(deciding=True)),
+    "if": Operator(2, math.inf, _choose),
+    "value_or_default": Operator(2, 2, lambda value, default: default if has_null(value) else value),
+    "present": Operator(1, math.inf, lambda *args: not any(map(has_null, args))),
+    "not_present": Operator(1, math.inf, lambda *args: all(arg is None for arg in args)),
+    LIST: Operator(0, math.inf, lambda *args: args),
+}

@@ -1,0 +1,156 @@
+"""Reading expressions from hipDNN's JSON form or from infix text. Nothing is passed to `eval`."""
+
+import ast
+import math
+import re
+from itertools import pairwise
+from typing import Any
+
+from kernelpick.variants.errors import InputError, suggest
+from kernelpick.variants.expr.operators import OPERATORS
+from kernelpick.variants.expr.tree import LIST, Expr, Lit, Op, Ref
+
+MAX_DEPTH = 256
+MAX_TEXT = 10_000
+MAX_INTEGER = 2**63 - 1
+
+_WORDS = {"true": True, "false": False, "null": None}
+_FUNCTIONS = {name for name in OPERATORS if name.isidentifier()} - {LIST, "in", "and", "or", "if"}
+_SYMBOLS: dict[type[ast.AST], str] = {
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.Div: "/",
+    ast.FloorDiv: "//",
+    ast.Mod: "%",
+    ast.Pow: "pow",
+    ast.USub: "-",
+    ast.UAdd: "+",
+    ast.Not: "!",
+    ast.And: "and",
+    ast.Or: "or",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+    ast.Eq: "==",
+    ast.NotEq: "!=",
+    ast.In: "in",
+}
+_DOLLAR_OUTSIDE_QUOTES = re.compile(r"""('[^']*'|"[^"]*")|\$(?=[A-Za-z_])""")
+
+
+def parse(source: Any, *, infix: bool = True) -> Expr:
+    """Read an expression. A string at the root is infix text, unless `infix` is false."""
+    if not (infix and isinstance(source, str)) or source.startswith("$$"):
+        return _from_json(source, 0)
+    if len(source) > MAX_TEXT:
+        raise InputError(f"an expression is limited to {MAX_TEXT:,} characters; this has {len(source):,}")
+    shown = source if len(source) <= 120 else source[:117] + "..."
+    try:
+        text = _DOLLAR_OUTSIDE_QUOTES.sub(lambda match: match[1] or "", source.strip())
+        return _from_python(ast.parse(text, mode="eval").body, 0)
+    except SyntaxError as error:
+        raise InputError(f"cannot read the expression {shown!r}: {error.msg}") from None
+    except (RecursionError, MemoryError):
+        raise InputError(f"the expression {shown!r} is nested too deeply") from None
+    except ValueError as error:
+        raise InputError(f"in the expression {shown!r}: {error}") from None
+
+
+def _from_json(node: Any, depth: int) -> Expr:
+    _check_depth(depth)
+    if isinstance(node, str) and node.startswith("$"):
+        if node == "$":
+            raise InputError("a reference needs a name after '$'")
+        return Lit(node[1:]) if node.startswith("$$") else Ref(node[1:])
+    if not isinstance(node, dict | list):
+        return _literal(node)
+    name, given = LIST, node
+    if isinstance(node, dict):
+        if len(node) != 1:
+            raise InputError(f"an operation has exactly one key, its operator; this has {len(node)}")
+        ((name, given),) = node.items()
+        name = "if" if name == "?:" else name
+        if name == LIST or name not in OPERATORS:
+            raise InputError(f"unknown operator {name!r}; {suggest(name, OPERATORS.keys() - {LIST})}")
+    args = []
+    for arg in given if isinstance(given, list) else [given]:
+        args.append(_from_json(arg, depth + 1))
+    return _operation(name, *args)
+
+
+def _from_python(node: ast.expr, depth: int) -> Expr:
+    _check_depth(depth)
+
+    def sub(child: ast.expr) -> Expr:
+        return _from_python(child, depth + 1)
+
+    match node:
+        case ast.Constant(value):
+            return _literal(value)
+        case ast.Name(word) if word in _WORDS:
+            return Lit(_WORDS[word])
+        case ast.Name() | ast.Attribute() | ast.Subscript():
+            return Ref(_path(node))
+        case ast.List(items) | ast.Tuple(items):
+            return _operation(LIST, *map(sub, items))
+        case ast.UnaryOp(symbol, operand) if type(symbol) in _SYMBOLS:
+            return _operation(_SYMBOLS[type(symbol)], sub(operand))
+        case ast.BinOp(left, symbol, right) if type(symbol) in _SYMBOLS:
+            return _operation(_SYMBOLS[type(symbol)], sub(left), sub(right))
+        case ast.BoolOp(symbol, operands):
+            return _operation(_SYMBOLS[type(symbol)], *map(sub, operands))
+        case ast.IfExp(condition, chosen, otherwise):
+            return _operation("if", sub(condition), sub(chosen), sub(otherwise))
+        case ast.Compare(first, symbols, others):
+            pairs = pairwise(map(sub, [first, *others]))
+            links = [_comparison(symbol, *pair) for symbol, pair in zip(symbols, pairs, strict=True)]
+            return links[0] if len(links) == 1 else _operation("and", *links)
+        case ast.Call(ast.Name(name), args, []):
+            if name not in _FUNCTIONS:
+                raise InputError(f"unknown function {name!r}; {suggest(name, _FUNCTIONS)}")
+            return _operation(name, *map(sub, args))
+    raise InputError(f"{ast.unparse(node)!r} is not part of the expression language")
+
+
+def _comparison(symbol: ast.cmpop, left: Expr, right: Expr) -> Expr:
+    if isinstance(symbol, ast.NotIn):
+        return _operation("!", _operation("in", left, right))
+    if type(symbol) not in _SYMBOLS:
+        raise InputError("'is' is not part of the expression language; use == or present()")
+    return _operation(_SYMBOLS[type(symbol)], left, right)
+
+
+def _path(node: ast.expr) -> str:
+    match node:
+        case ast.Name(name):
+            return name
+        case ast.Attribute(base, name):
+            return f"{_path(base)}.{name}"
+        case ast.Subscript(base, ast.Constant(int(index))):
+            return f"{_path(base)}[{index:d}]"
+    raise InputError(f"{ast.unparse(node)!r} is not a name; an index must be a whole number from 0")
+
+
+def _literal(value: object) -> Expr:
+    if isinstance(value, int) and abs(value) > MAX_INTEGER:
+        raise InputError("an integer must fit in 64 bits")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InputError("a number must be finite")
+    if value is None or isinstance(value, int | float | str):
+        return Lit(value)
+    raise InputError(f"{value!r} is not a number, string, boolean or null")
+
+
+def _operation(name: str, *args: Expr) -> Expr:
+    least, most, _ = OPERATORS[name]
+    if not least <= len(args) <= most:
+        wanted = least if least == most else f"at least {least}" if most == math.inf else f"{least} to {most}"
+        raise InputError(f"{name!r} takes {wanted} arguments, not {len(args)}")
+    return Op(name, args)
+
+
+def _check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise InputError(f"an expression may nest at most {MAX_DEPTH} levels deep")
