@@ -1,0 +1,99 @@
+"""Building scorer.c once, and loading it."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TypeAlias
+
+from kernelpick.variants.errors import InputError, KernelpickWarning
+
+Search: TypeAlias = Callable[[int, bytes, object], int]  # `best_row` in scorer.c
+
+SOURCE = Path(__file__).with_name("scorer.c")
+# Contraction would change the scores' bits. The flags after it let loops vectorise, and change no result.
+FLAGS = (
+    "-O2 -shared -fPIC -ffp-contract=off -fno-math-errno -fno-trapping-math -ftree-vectorize -fopenmp-simd"
+)
+BUILD_SECONDS = 120
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_lock = threading.Lock()
+
+
+def load(build_dir: Path | None) -> Search | None:
+    """The C search, or None where NumPy has to do the work."""
+    choice = os.environ.get("KERNELPICK_SCORER") or "c"
+    if choice not in ("c", "numpy"):
+        raise InputError(f"KERNELPICK_SCORER is {choice!r}; set it to 'c' or 'numpy', or unset it")
+    if choice == "numpy":
+        return None
+    with _lock:
+        return _load(build_dir, os.environ.get("CC") or "cc")
+
+
+@cache
+def _load(build_dir: Path | None, compiler: str) -> Search | None:
+    if build_dir is not None:
+        with suppress(OSError):  # it may be read-only, full, or mounted noexec
+            return _open(build_dir / _file_name(compiler), compiler)
+        return _load(None, compiler)
+    try:
+        with tempfile.TemporaryDirectory(prefix="kernelpick-", ignore_cleanup_errors=True) as folder:
+            return _open(Path(folder, _file_name(compiler)), compiler)
+    except OSError as error:
+        warnings.warn(
+            f"cannot build the scorer with {compiler!r} ({error}), so NumPy picks the same, slowly; "
+            "install a C compiler, name one in CC, or set KERNELPICK_SCORER=numpy",
+            KernelpickWarning,
+            stacklevel=1,
+        )
+        return None
+
+
+def _file_name(compiler: str) -> str:
+    recipe = [SOURCE.read_text(), compiler, FLAGS, sys.platform, platform.machine()]
+    return f"scorer-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:20]}.so"
+
+
+def _open(path: Path, compiler: str) -> Search:
+    if not _is_intact(path):
+        _build(path, compiler)
+    search = ctypes.CDLL(str(path.absolute())).best_row
+    search.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p]
+    search.restype = ctypes.c_int64
+    return search
+
+
+def _is_intact(path: Path) -> bool:
+    """Loading a damaged library can kill the process, so each file ends in the checksum of the rest."""
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(data[:-_CHECKSUM_BYTES]).digest() == data[-_CHECKSUM_BYTES:]
+
+
+def _build(path: Path, compiler: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        built = Path(folder, path.name)
+        try:
+            command = [*shlex.split(compiler), *FLAGS.split(), str(SOURCE), "-o", str(built), "-lm"]
+            done = subprocess.run(command, capture_output=True, timeout=BUILD_SECONDS)
+        except (ValueError, subprocess.TimeoutExpired) as error:
+            raise OSError(error) from None
+        if done.returncode:
+            raise OSError(done.stderr.decode(errors="replace").strip()[-300:] or f"exit {done.returncode}")
+        data = built.read_bytes()
+        built.write_bytes(data + hashlib.sha256(data).digest())
+        built.replace(path)

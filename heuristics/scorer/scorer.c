@@ -1,0 +1,238 @@
+/* Finds the best admitted row: an interpreter over columns of doubles (NaN is null), then the networks.
+ *
+ * Each row has a vector lane to itself and nothing is fused or reordered, so every instruction set gives the
+ * bits that bulk.py gives. lowering.py writes the instructions, and program.py mirrors the structures.
+ */
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#ifndef WIDEST_VECTOR /* in bytes; lower it to keep off AVX-512 (32) or AVX2 (16) */
+#define WIDEST_VECTOR 64
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define EACH(i, count) _Pragma("omp simd") for (int64_t i = 0; i < (count); i++)
+
+enum { BLOCK = 64, TILE = 8, ALIGNMENT = 64, NONE_ADMITTED = -1, NO_MEMORY = -2 };
+
+enum {
+    INPUT = 1, SPREAD, ADD, SUBTRACT, MULTIPLY, DIVIDE, FLOOR_DIV, CEIL_DIV, REMAINDER, MIN, MAX, ABS, RSQRT,
+    NEXT_POW2, OWN_LOG2, LOG2, POW, LESS, LESS_EQUAL, EQUAL, AND, OR, SELECT, DEFAULT, PRESENT
+};
+
+typedef struct { int32_t opcode, per_row, result, a, b, c; } Instruction;
+typedef struct { const double *data; int64_t per_row; } Stored;
+typedef struct { float low, high, mean, scale; } Scaling;
+
+/* Outputs are padded to whole tiles. Each tile's biases come first, then its weights input by input. */
+typedef struct { const float *parameters; int64_t inputs, outputs, last; } Layer;
+
+typedef struct {
+    const Instruction *instructions;
+    const Stored *stored;
+    const int32_t *features;
+    const Scaling *scalings;
+    const Layer *layers; /* of all networks in turn; with none, the only feature is the score */
+    int64_t rows, slots, length, admit_length, admit, feature_count, layer_count, network_count, widest_layer;
+} Program;
+
+typedef void Networks(const Program *, const float *inputs, int64_t count, float *scratch, float *scores);
+
+static const uint64_t MANTISSA = 0x000fffffffffffff, ONE = 0x3ff0000000000000, ROOT_HALF = 0x3fe6a09e667f3bcd;
+
+INLINE uint64_t to_bits(double x) { uint64_t bits; memcpy(&bits, &x, sizeof x); return bits; }
+INLINE double from_bits(uint64_t bits) { double x; memcpy(&x, &bits, sizeof x); return x; }
+INLINE double null_if_infinite(double x) { return x + (x - x); }
+INLINE double unless_null(double a, double b, double x) { return __builtin_isunordered(a, b) ? NAN : x; }
+
+/* Step for step the same as `log2` in folding.py. */
+INLINE double own_log2(double x) {
+    const double c = 2.8853900817779268;
+    uint64_t bits = to_bits(x * (x < 0x1p-1000 ? 0x1p54 : 1.0)) + (ONE - ROOT_HALF);
+    double exponent = from_bits(to_bits(0x1p52) | bits >> 52) - 0x1p52 - (x < 0x1p-1000 ? 1077.0 : 1023.0);
+    double mantissa = from_bits((bits & MANTISSA) + ROOT_HALF);
+    double s = (mantissa - 1) / (mantissa + 1), z = s * s;
+    double series = (((((c / 13 * z + c / 11) * z + c / 9) * z + c / 7) * z + c / 5) * z + c / 3) * z + c;
+    return s * series + exponent + (x > 0 ? 0.0 : NAN);
+}
+
+INLINE double next_pow2(double x) {
+    return null_if_infinite(from_bits((to_bits(x > 1 ? x : 1.0) + MANTISSA) & ~MANTISSA)) + (x - x);
+}
+
+/* fmod is slow. For whole numbers below 2**53, which sizes are, one division gives the same result. */
+INLINE void remainders(double *restrict out, const double *a, const double *b, int64_t count) {
+    int64_t awkward = 0;
+    for (int64_t i = 0; i < count; i++) {
+        out[i] = a[i] - trunc(a[i] / b[i]) * b[i];
+        awkward |= (fabs(a[i] - trunc(a[i])) + fabs(b[i] - trunc(b[i])) > 0) | (fabs(a[i]) >= 0x1p53);
+    }
+    if (awkward)
+        for (int64_t i = 0; i < count; i++) out[i] = fmod(a[i], b[i]);
+}
+
+INLINE const double *operand(const Program *p, const double *slots, int64_t start, int64_t index) {
+    if (index >= 0) return slots + index * BLOCK;
+    return p->stored[~index].data + p->stored[~index].per_row * start;
+}
+
+INLINE void execute(const Program *p, const Instruction *op, const char *problem, double *slots, int64_t start,
+                    int64_t rows) {
+    double *restrict out = slots + op->result * BLOCK;
+    if (op->opcode == INPUT) {
+        memcpy(out, problem + op->a * sizeof *out, sizeof *out);
+        return;
+    }
+    const double *a = operand(p, slots, start, op->a), *b = operand(p, slots, start, op->b),
+                 *c = operand(p, slots, start, op->c);
+    const int64_t count = op->per_row ? rows : 1;
+#define CASE(opcode, value) case opcode: EACH(i, count) { double x = a[i], y = b[i]; (void)y; out[i] = value; } break
+    switch (op->opcode) {
+    case SPREAD: { double x = *a; EACH(i, BLOCK) out[i] = x; } break;
+    CASE(ADD, null_if_infinite(x + y));
+    CASE(SUBTRACT, null_if_infinite(x - y));
+    CASE(MULTIPLY, null_if_infinite(x * y));
+    CASE(DIVIDE, null_if_infinite(x / y));
+    CASE(FLOOR_DIV, null_if_infinite(floor(x / y)));
+    CASE(CEIL_DIV, null_if_infinite(ceil(x / y)));
+    case REMAINDER: remainders(out, a, b, count); break;
+    CASE(MIN, unless_null(x, y, x < y ? x : y));
+    CASE(MAX, unless_null(x, y, x > y ? x : y));
+    CASE(ABS, fabs(x));
+    CASE(RSQRT, null_if_infinite(1 / sqrt(x)));
+    CASE(NEXT_POW2, next_pow2(x));
+    CASE(OWN_LOG2, own_log2(x));
+    case LOG2: for (int64_t i = 0; i < count; i++) out[i] = null_if_infinite(log2(a[i])); break;
+    case POW:
+        for (int64_t i = 0; i < count; i++) out[i] = unless_null(a[i], b[i], null_if_infinite(pow(a[i], b[i])));
+        break;
+    CASE(LESS, unless_null(x, y, x < y ? 1.0 : 0.0));
+    CASE(LESS_EQUAL, unless_null(x, y, x <= y ? 1.0 : 0.0));
+    CASE(EQUAL, unless_null(x, y, x == y ? 1.0 : 0.0));
+    CASE(AND, x == 0 || y == 0 ? 0.0 : y + (x - x));
+    CASE(OR, fabs(x) > 0 ? x : fabs(y) > 0 ? y : x + y);
+    case SELECT: EACH(i, count) { double x = a[i], y = b[i], z = c[i]; out[i] = (x != 0 ? y : z) + (x - x); } break;
+    CASE(DEFAULT, x == x ? x : y);
+    CASE(PRESENT, x == x ? 1.0 : 0.0);
+    }
+}
+
+INLINE void standardise(float *restrict out, const double *feature, Scaling s, int64_t count) {
+    EACH(i, count) {
+        /* Rounding is monotonic, so clipping after it is the same as clipping before. */
+        float x = (float)feature[i], above = x < s.low ? s.low : x, within = above > s.high ? s.high : above;
+        float input = (within - s.mean) * s.scale;
+        out[i] = x == x ? input : 0.0f;
+    }
+}
+
+/* Takes one vector of rows through every layer, with a tile of sums held in registers. */
+#define DEFINE_NETWORKS(name, target, bytes)                                                                 \
+    target static void name(const Program *p, const float *inputs, int64_t count, float *scratch,            \
+                            float *scores) {                                                                 \
+        typedef float Vector __attribute__((vector_size(bytes), may_alias));                                 \
+        typedef int32_t Mask __attribute__((vector_size(bytes)));                                            \
+        enum { LANES = bytes / sizeof(float) };                                                              \
+        const Vector zero = {0};                                                                             \
+        for (int64_t row = 0; row < count; row += LANES) {                                                   \
+            const Vector *first = (const Vector *)(inputs + row), *in = first;                               \
+            int64_t stride = BLOCK / LANES;                                                                  \
+            Vector total = zero;                                                                             \
+            for (int64_t l = 0; l < p->layer_count; l++) {                                                   \
+                const Layer layer = p->layers[l];                                                            \
+                const float *w = layer.parameters;                                                           \
+                Vector *out = (Vector *)scratch + l % 2 * p->widest_layer;                                   \
+                for (int64_t o = 0; o < layer.outputs; o += TILE) {                                          \
+                    Vector sum[TILE];                                                                        \
+                    _Pragma("GCC unroll 8") for (int t = 0; t < TILE; t++) sum[t] = w[t] - zero;             \
+                    w += TILE;                                                                               \
+                    for (int64_t i = 0; i < layer.inputs; i++, w += TILE) {                                  \
+                        const Vector x = in[i * stride];                                                     \
+                        _Pragma("GCC unroll 8") for (int t = 0; t < TILE; t++) sum[t] += x * w[t];           \
+                    }                                                                                        \
+                    if (layer.last) total += sum[0];                                                         \
+                    _Pragma("GCC unroll 8") for (int t = 0; t < TILE; t++)                                   \
+                        out[o + t] = (Vector)((Mask)sum[t] & ~(Mask)(sum[t] < zero));                        \
+                }                                                                                            \
+                in = layer.last ? first : out;                                                               \
+                stride = layer.last ? BLOCK / LANES : 1;                                                     \
+            }                                                                                                \
+            *(Vector *)(scores + row) = total / (float)p->network_count;                                     \
+        }                                                                                                    \
+    }
+
+INLINE int64_t search(const Program *p, const char *problem, double *slots, double *top, Networks *networks) {
+    float *inputs = (float *)(slots + p->slots * BLOCK), *scores = inputs + p->feature_count * BLOCK;
+    int64_t best = NONE_ADMITTED;
+    double best_score = NAN;
+    for (int64_t start = 0; start < p->rows; start += BLOCK) {
+        const int64_t rows = p->rows - start < BLOCK ? p->rows - start : BLOCK;
+        int64_t admitted[BLOCK], count = 0;
+        for (int64_t at = 0;; at++) {
+            if (at == p->admit_length) {
+                const double *admit = operand(p, slots, start, p->admit);
+                for (int64_t i = 0; i < rows; i++) {
+                    admitted[count] = i;
+                    count += admit[i] == 1;
+                }
+                if (!count) break;
+            }
+            if (at == p->length) break;
+            execute(p, p->instructions + at, problem, slots, start, rows);
+        }
+        if (!count) continue;
+
+        const double *direct = p->layer_count ? NULL : operand(p, slots, start, p->features[0]);
+        if (!direct) {
+            for (int64_t f = 0; f < p->feature_count; f++) {
+                float *input = inputs + f * BLOCK;
+                memset(input, 0, BLOCK * sizeof *input); /* stray denormals in idle lanes would be slow */
+                standardise(input, operand(p, slots, start, p->features[f]), p->scalings[f], rows);
+                if (count < rows)
+                    for (int64_t i = 0; i < count; i++) input[i] = input[admitted[i]];
+            }
+            networks(p, inputs, count, scores + BLOCK, scores);
+        }
+        for (int64_t i = 0; i < count; i++) {
+            const double score = direct ? direct[admitted[i]] : scores[i];
+            if (best < 0 || score > best_score || (isnan(best_score) && !isnan(score))) {
+                best = start + admitted[i];
+                best_score = score;
+            }
+        }
+    }
+    if (top) *top = best_score;
+    return best;
+}
+
+#define DEFINE_SEARCH(name, target, bytes)                                                                   \
+    DEFINE_NETWORKS(name##_networks, target, bytes)                                                          \
+    target static int64_t name(const Program *p, const char *problem, double *slots, double *top) {          \
+        return search(p, problem, slots, top, name##_networks);                                              \
+    }
+
+DEFINE_SEARCH(search_baseline, , 16)
+#ifdef __x86_64__
+DEFINE_SEARCH(search_avx2, __attribute__((target("avx2"))), 32)
+DEFINE_SEARCH(search_avx512, __attribute__((target("avx512f,avx512vl,avx512dq,avx512bw"))), 64)
+#endif
+
+/* `problem` holds packed doubles. The winner's score goes to `top`, unless that is null. */
+int64_t best_row(const Program *p, const char *problem, double *top) {
+    int64_t (*run)(const Program *, const char *, double *, double *) = search_baseline;
+#ifdef __x86_64__
+    if (WIDEST_VECTOR >= 32 && __builtin_cpu_supports("avx2")) run = search_avx2;
+    if (WIDEST_VECTOR >= 64 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512bw"))
+        run = search_avx512;
+#endif
+    /* Scratch belongs to the call, so threads share nothing that is written. */
+    char *scratch = malloc(p->slots * BLOCK * sizeof(double) + (p->feature_count + 1) * BLOCK * sizeof(float) +
+                           (2 * p->widest_layer + 1) * ALIGNMENT);
+    if (!scratch) return NO_MEMORY;
+    int64_t best = run(p, problem, (double *)(scratch + -(uintptr_t)scratch % ALIGNMENT), top);
+    free(scratch);
+    return best;
+}

@@ -1,0 +1,112 @@
+"""Finding the best of a fixed set of candidates for one problem after another."""
+
+import threading
+from pathlib import Path
+
+from kernelpick.heuristics.model import Ranker
+from kernelpick.heuristics.scorer import library
+from kernelpick.heuristics.scorer.bulk import best_row
+from kernelpick.heuristics.scorer.folding import Held, fold, reading
+from kernelpick.heuristics.scorer.lowering import NotLowerableError, is_number, lower
+from kernelpick.heuristics.scorer.program import PackedRanker, Program
+from kernelpick.variants.errors import InputError
+from kernelpick.variants.expr import ColumnEnv, Env, Expr, Lit, Ref, Value, evaluator
+from kernelpick.variants.expr.operators import EXACT_INTEGERS
+
+MAX_PROGRAMS = 256
+MAX_PROGRAM_ROWS = 2**23  # each program may hold columns of its own, so a large catalog keeps fewer
+_NO_MEMORY = -2
+
+
+class Scorer:
+    """Scores `rows` candidates, whose columns are in `known`. Threads may share one.
+
+    A problem's numbers are a program's inputs. Its other values (strings, booleans, nulls) are its class,
+    and are folded into a program made on the first sight of that class.
+    """
+
+    def __init__(
+        self, score: Ranker | Expr, admit: Expr, known: ColumnEnv, rows: int, *, build_dir: Path | None
+    ) -> None:
+        self._ranker = score if isinstance(score, Ranker) else None
+        if self._ranker:
+            _check_shapes(self._ranker)
+        self._rows = rows
+        resolve = reading(known)
+
+        def checked(leaf: Expr) -> Expr:
+            found = resolve(leaf)
+            if isinstance(found, Held) and found.column.data.shape != (rows,):
+                raise InputError(
+                    f"the column {leaf} has shape {found.column.data.shape}; give it {rows} rows"
+                )
+            return found
+
+        self._features = fold(score.features if isinstance(score, Ranker) else [score], checked, exact=False)
+        (self._admit,) = fold([admit], checked, exact=True)
+        self._names = sorted(self._admit.refs.union(*(feature.refs for feature in self._features)))
+        self._readers = [evaluator(Ref(name)) for name in self._names]
+        self._search = library.load(build_dir)
+        self._packed = PackedRanker(self._ranker)
+        self._programs: dict[tuple[object, ...], Program | None] = {}
+        self._capacity = min(MAX_PROGRAMS, max(1, MAX_PROGRAM_ROWS // max(rows, 1)))
+        self._lock = threading.Lock()
+
+    def best(self, problem: Env) -> int:
+        """The admitted row with the highest score, or -1. Ties go to the first, and null scores are last."""
+        if self._search:
+            values = [read(problem) for read in self._readers]
+            key = tuple([int if type(v) is int and abs(v) <= EXACT_INTEGERS else _class(v) for v in values])
+            try:
+                program = self._programs[key]
+            except KeyError:
+                program = self._add_program(key, values)
+            if program:
+                row = self._search(program.address, program.pack(*[values[i] for i in program.inputs]), None)
+                if row == _NO_MEMORY:
+                    raise MemoryError
+                return row
+        return best_row(self._ranker, self._features, self._admit, problem, self._rows)
+
+    def _add_program(self, key: tuple[object, ...], values: list[Value]) -> Program | None:
+        inputs = [place for place, value in enumerate(values) if is_number(value)]
+        fixed = {name: value for name, value in zip(self._names, values, strict=True) if not is_number(value)}
+
+        def resolve(leaf: Expr) -> Expr:
+            return Lit(fixed[leaf.name]) if isinstance(leaf, Ref) and leaf.name in fixed else leaf
+
+        features = fold(self._features, resolve, exact=False)
+        (admit,) = fold([self._admit], resolve, exact=True)
+        try:
+            code = lower(features, admit, [self._names[place] for place in inputs], self._rows)
+            program = Program(code, self._packed, inputs, self._rows)
+        except NotLowerableError:
+            program = None
+        with self._lock:
+            if len(self._programs) >= self._capacity:
+                del self._programs[next(iter(self._programs))]
+            self._programs[key] = program
+        return program
+
+
+def _class(value: Value) -> object:
+    if value is None or isinstance(value, bool | str):
+        return value
+    # By its text, since Python holds that (1,) == (True,).
+    return int if is_number(value) else (repr(value),)
+
+
+def _check_shapes(ranker: Ranker) -> None:
+    """C trusts these sizes, so a damaged model has to stop here."""
+    count = len(ranker.features)
+    fits = all(array.shape == (count,) for array in (ranker.low, ranker.high, ranker.mean, ranker.scale))
+    for network in ranker.networks:
+        width = count
+        for weights, bias in network:
+            fits &= bias.ndim == 1 and weights.shape == (width, bias.size)
+            width = bias.size
+        fits &= bool(network) and width == 1
+    if not (fits and ranker.networks):
+        raise InputError(
+            f"the ranker's arrays do not lead from its {count} features to one score; fit it again"
+        )
