@@ -1,12 +1,19 @@
 """A table of measured times, in memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from kernelpick.variants.expr import Column, ColumnEnv, Value
+from kernelpick.variants.target import Target
 from kernelpick.variants.workload import Workload
+
+Rows: TypeAlias = NDArray[np.intp]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,3 +32,67 @@ class Timings:
     time: NDArray[np.float64]  # finite and positive, in any one unit
     rejected: frozenset[int] = frozenset()  # rows of `variants` that gave a wrong result somewhere
     workload: Workload = ()  # empty for a bare table
+
+    @cached_property
+    def columns(self) -> dict[str, Column]:
+        """Every column under the name that expressions use, with a row for each problem or variant."""
+        frames = {"problem": self.problems, "kernel": self.variants, "compiled": self.facts}
+        return {
+            f"{scope}.{name}": _column(frame[name])
+            for scope, frame in frames.items()
+            for name in frame.columns
+        }
+
+    @cached_property
+    def efficiency(self) -> NDArray[np.float64]:
+        """For each measurement, the best time of its problem over its own."""
+        best = np.full(len(self.problems), np.inf)
+        np.minimum.at(best, self.problem, self.time)
+        return best[self.problem] / self.time
+
+    def env(self, target: Target, problem: Rows, variant: Rows) -> ColumnEnv:
+        """What `evaluate_columns` needs for pairs of a problem and a variant, measured or not."""
+        taken = {
+            name: column.take(problem if name.startswith("problem.") else variant)
+            for name, column in self.columns.items()
+        }
+        return {**target.env, **taken}
+
+    def records(self, scope: str) -> list[dict[str, Value]]:
+        """The rows of `problem`, `kernel` or `compiled`, as plain values under the columns' own names."""
+        values = {
+            name.removeprefix(f"{scope}."): column.tolist()
+            for name, column in self.columns.items()
+            if name.startswith(f"{scope}.")
+        }
+        rows = len(self.problems if scope == "problem" else self.variants)
+        return [{name: column[row] for name, column in values.items()} for row in range(rows)]
+
+    def take(self, measurements: Rows | NDArray[np.bool_]) -> "Timings":
+        """Some of the measurements. Problems and variants keep their rows."""
+        return replace(
+            self,
+            problem=self.problem[measurements],
+            variant=self.variant[measurements],
+            time=self.time[measurements],
+        )
+
+    def merged(self) -> "Timings":
+        """The median time of each pair, sorted by problem and then variant, without rejected variants."""
+        kept = self.take(~np.isin(self.variant, list(self.rejected)))
+        medians = pd.Series(kept.time).groupby(kept.problem * len(self.variants) + kept.variant).median()
+        problem, variant = np.divmod(medians.index.to_numpy(np.intp), max(len(self.variants), 1))
+        return replace(self, problem=problem, variant=variant, time=medians.to_numpy(np.float64))
+
+    def by_problem(self) -> list[Rows]:
+        """The measurements of each problem that has any, in the order of `problems`."""
+        order = np.argsort(self.problem, kind="stable")
+        edges = np.flatnonzero(np.diff(self.problem[order], prepend=-1, append=-1))
+        return [order[start:end] for start, end in pairwise(edges)]
+
+
+def _column(series: pd.Series) -> Column:
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf":
+        return Column.of(series.to_numpy())
+    values = series.astype(object).where(series.notna(), None)
+    return Column.of(value.item() if isinstance(value, np.generic) else value for value in values)

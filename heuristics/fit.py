@@ -1,0 +1,70 @@
+"""Fitting a model to a table of timings."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from kernelpick.heuristics.features import derive_features
+from kernelpick.heuristics.model import Model
+from kernelpick.heuristics.shortlist import choose_shortlist
+from kernelpick.heuristics.timings import Timings
+from kernelpick.heuristics.training import Effort, train
+from kernelpick.variants.errors import InputError
+from kernelpick.variants.expr import Expr, Lit, Ref, op
+from kernelpick.variants.target import Target
+
+LEAST_PROBLEMS = 3
+
+
+def fit(timings: Timings, target: Target, *, seed: int = 0) -> Model:
+    """Derive features, train the ranker and choose the shortlist. The same inputs give the same model."""
+    timings = timings.merged()
+    _check(timings)
+    features = derive_features(timings, target, seed=seed)
+    rows = int(np.clip(len(timings.time), 2000, 60_000))
+    ranker = train(features, timings, target, Effort(1, (56, 56), 40, rows), seed=seed)
+    chosen = choose_shortlist(timings, ranker, target)
+    variants, facts = timings.records("kernel"), timings.records("compiled")
+    return Model(
+        target=target,
+        ranker=ranker,
+        shortlist=tuple(variants[row] for row in chosen),
+        facts={name: tuple(facts[row][name] for row in chosen) for name in facts[0]},
+        rejected=tuple(variants[row] for row in sorted(timings.rejected)),
+        in_range=op("and", Lit(True), *_bounds(timings)),
+    )
+
+
+def _check(timings: Timings) -> None:
+    counts = np.bincount(timings.problem)
+    problems, compared = np.count_nonzero(counts), np.count_nonzero(counts > 1)
+    if not problems and timings.rejected:
+        raise InputError(
+            "every timed variant gave a wrong result, so there is nothing to fit; fix the kernel"
+        )
+    if problems and not compared:
+        raise InputError(
+            "the table has one variant per problem, so it shows nothing to choose between; "
+            "time at least two variants on each problem, the slower ones included"
+        )
+    if compared < LEAST_PROBLEMS:
+        raise InputError(
+            f"the table is too small: fitting needs at least {LEAST_PROBLEMS} problems with two or more timed "
+            f"variants each, and it has {compared}; time more problems"
+        )
+
+
+def _bounds(timings: Timings) -> Iterator[Expr]:
+    """For each problem column, that its value lies among, or between, the measured ones."""
+    measured = np.unique(timings.problem)
+    for name, column in timings.columns.items():
+        if not name.startswith("problem."):
+            continue
+        ref, values = Ref(name), column.take(measured).tolist()
+        known = [value for value in dict.fromkeys(values) if value is not None]
+        if column.kind == "number" and known:
+            numbers = [value for value in known if isinstance(value, int | float)]
+            test = op("<=", min(numbers), ref, max(numbers))
+        else:
+            test = op("or", False, *(op("==", ref, value) for value in known))
+        yield op("or", op("!", op("present", ref)), test) if None in values else test
