@@ -1,116 +1,163 @@
-"""Guessing what a kernel does from nothing but its columns' names and values."""
+"""Guessing what a kernel does from nothing but the names and values of its columns."""
 
+import math
 import re
-from collections.abc import Iterable, Mapping
-from functools import reduce
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import combinations
 from numbers import Real
-from operator import add, mul
+from statistics import median
 from typing import Any, NamedTuple, TypeAlias
 
 from kernelpick.variants.expr import Expr, Lit, Ref, op
 from kernelpick.variants.workload import Work, Workload
 
 Columns: TypeAlias = Mapping[str, Iterable[Any]]
-Sizes: TypeAlias = dict[str, set[int]]
 
 ELEMENT_BYTES = 2  # half precision, the usual case
 PARTIAL_BYTES = 4
-SMALLEST_TILE = 16  # a column that never reaches a matrix unit's edge counts something else
-MOST_AXES = 3
-DEFAULT_WARPS, DEFAULT_STAGES = 4, 2
-_OPTIONS = {"num_warps", "num_stages", "num_ctas", "maxnreg", "waves_per_eu", "matrix_instr_nonkdim", "kpack"}
+SMALLEST_TILE = 16  # a matrix unit's edge; a column of smaller values is a tile only if its name says so
+CONTRACTION_AXES = 3
+_DEFAULTS = {"num_warps": 4, "num_stages": 2}
+_TRITON_OPTIONS = {*_DEFAULTS, "num_ctas", "maxnreg", "waves_per_eu", "matrix_instr_nonkdim", "kpack"}
+
+
+class Count(NamedTuple):
+    """A column of positive whole numbers."""
+
+    name: str
+    values: set[int]
+    expr: Expr
 
 
 class Axis(NamedTuple):
-    size: Expr
-    tile: Expr
+    size: Count
+    tile: Count
 
 
 def guess_workload(problem_columns: Columns, variant_columns: Columns) -> Workload:
-    """The likely launches of a tiled kernel. Columns map a name, without its prefix, to its values."""
-    sizes, knobs = _counts(problem_columns), _counts(variant_columns)
-    warps = _knob("num_warps", DEFAULT_WARPS) if "num_warps" in knobs else Lit(DEFAULT_WARPS)
-    stages = _knob("num_stages", DEFAULT_STAGES) if "num_stages" in knobs else Lit(DEFAULT_STAGES)
-    knobs = {name: values for name, values in knobs.items() if name not in _OPTIONS}
-    split = next((name for name in knobs if "split" in name.lower() and max(knobs[name]) > 1), None)
-    tiles = {name: values for name, values in knobs.items() if name != split and _is_tile(values)}
-    pairs = _pair(sizes, tiles)
-    axes = [Axis(_size(size), _knob(tile, min(tiles[tile]))) for size, tile in pairs]
+    """The likely launches of a tiled kernel. Each mapping takes a name, without its prefix, to its values."""
+    sizes = [size for size in _counts("problem", problem_columns) if "stride" not in size.name.lower()]
+    knobs = _counts("kernel", variant_columns)
+    options = {name: Lit(value) for name, value in _DEFAULTS.items()} | {
+        knob.name: knob.expr for knob in knobs
+    }
+    work = Work(warps=options["num_warps"], stages=options["num_stages"])
+
+    knobs = [knob for knob in knobs if knob.name not in _TRITON_OPTIONS]
+    split = next((knob for knob in knobs if "split" in knob.name.lower() and max(knob.values) > 1), None)
+    tiles = [knob for knob in knobs if knob is not split and _is_mostly_powers_of_two(knob.values)]
+    axes = _pair(sizes, tiles)
     if not axes:
-        return (Work(warps=warps, stages=stages),)
-    if len(axes) < MOST_AXES:
-        return (_streaming(axes, warps, stages),)
-    return _contraction(axes, warps, stages, _knob(split, 1) if split else None)
+        return (work,)
+    if split:
+        axes.sort(key=lambda axis: _affinity(axis.size.name, split.name))
+
+    # The last axis is a loop inside each program when there are three, or when it can be split.
+    loop = axes.pop() if split or len(axes) >= CONTRACTION_AXES else None
+    tiled = [axis.size for axis in (*axes, loop) if axis]
+    batch = [size.expr for size in sizes if size not in tiled]
+    return _launches(work, axes, loop, batch, split.expr if split else None)
 
 
-def _counts(columns: Columns) -> Sizes:
-    found = {}
+def _launches(
+    work: Work, axes: list[Axis], loop: Axis | None, batch: list[Expr], split: Expr | None
+) -> Workload:
+    tiles = _product([*batch, *(op("ceil_div", axis.size.expr, axis.tile.expr) for axis in axes)])
+    area = _product([axis.tile.expr for axis in axes])
+    outputs = _product([*batch, *(axis.size.expr for axis in axes)])
+    work = replace(work, programs=tiles, accumulators=area, store_bytes=ELEMENT_BYTES * area)
+    if loop is None:  # an element read for each one written
+        return (
+            replace(work, store_bytes=2 * ELEMENT_BYTES * area, unique_bytes=2 * ELEMENT_BYTES * outputs),
+        )
+
+    size, tile = loop.size.expr, loop.tile.expr
+    if len(axes) + 1 >= CONTRACTION_AXES:  # an operand for each pair of axes, as in a matrix product
+        edges = op("+", *(axis.tile.expr for axis in axes))
+        faces = op("+", *(a.size.expr * b.size.expr for a, b in combinations([*axes, loop], 2)))
+        work = replace(work, load_bytes=ELEMENT_BYTES * edges * tile, flops=2 * area * tile)
+        elements = _product([*batch, faces])
+    else:
+        work = replace(work, load_bytes=ELEMENT_BYTES * area * tile)
+        elements = outputs * size
+    work = replace(work, steps=op("ceil_div", size, tile), unique_bytes=ELEMENT_BYTES * elements)
+    if split is None:
+        return (work,)
+
+    is_split = op(">", split, 1)
+    partial = replace(
+        work,
+        programs=tiles * split,
+        steps=op("ceil_div", size, tile * split),
+        store_bytes=area * op("if", is_split, PARTIAL_BYTES, ELEMENT_BYTES),
+    )
+    return partial, Work(when=is_split, unique_bytes=outputs * (split * PARTIAL_BYTES + ELEMENT_BYTES))
+
+
+def _counts(prefix: str, columns: Columns) -> list[Count]:
+    counts = []
     for name, column in columns.items():
-        values = [value for value in set(column) if value is not None and value == value]
-        if values and all(isinstance(v, Real) and not isinstance(v, bool) and v % 1 == 0 for v in values):
-            found[name] = set(map(int, values))
-    return found
+        distinct = set(column)
+        numbers = [float(v) for v in distinct if isinstance(v, Real) and not isinstance(v, bool)]
+        numbers = [number for number in numbers if math.isfinite(number)]
+        values = {int(number) for number in numbers if number >= 1}
+        if values and all(number.is_integer() for number in numbers):
+            expr: Expr = Ref(f"{prefix}.{name}")
+            if len(values) < len(distinct):  # nulls, zeros or words, which usually ask for a default
+                expr = op("value_or_default", op("max", expr, min(values)), min(values))
+            counts.append(Count(name, values, expr))
+    return counts
 
 
-def _is_tile(values: set[int]) -> bool:
-    return max(values) >= SMALLEST_TILE and 2 * sum(value.bit_count() == 1 for value in values) >= len(values)
+def _is_mostly_powers_of_two(values: set[int]) -> bool:
+    """Three times a power of two counts, as in 96 and 192, but only beside a true one."""
+    odd_parts = [value // (value & -value) for value in values]
+    return 1 in odd_parts and 2 * sum(part <= 3 for part in odd_parts) > len(values)
+
+
+def _pair(sizes: list[Count], tiles: list[Count]) -> list[Axis]:
+    """Each tile with the size that it cuts, in the sizes' order: by name, and failing that by position."""
+    found: dict[str, Count] = {}
+    related = [(size, tile) for size in sizes for tile in tiles if _affinity(size.name, tile.name)]
+    # Of two columns named after one size, the larger is its tile and the smaller groups such tiles.
+    related.sort(key=lambda p: (-_affinity(p[0].name, p[1].name), -median(p[1].values), -median(p[0].values)))
+    for size, tile in related:
+        if size.name not in found and tile not in found.values():
+            found[size.name] = tile
+
+    named = [tile for _, tile in related]
+    spare = [tile for tile in tiles if tile not in named and max(tile.values) >= SMALLEST_TILE]
+    spare = _largest(spare, max(CONTRACTION_AXES - len(found), 0))
+    uncut = _largest([size for size in sizes if size.name not in found], len(spare))
+    found |= {size.name: tile for size, tile in zip(uncut, _largest(spare, len(uncut)), strict=True)}
+    return [Axis(size, found[size.name]) for size in sizes if size.name in found]
+
+
+def _largest(counts: list[Count], number: int) -> list[Count]:
+    """The `number` columns of largest values, in their own order."""
+    kept = sorted(counts, key=lambda count: -median(count.values))[:number]
+    return [count for count in counts if count in kept]
+
+
+def _affinity(size: str, knob: str) -> int:
+    """How clearly the knob's name points at the size's; 0 when it does not."""
+    ours, theirs = _words(size), _words(knob)
+    if not (ours and theirs):
+        return 0
+    if set(ours) <= set(theirs):  # M and BLOCK_SIZE_M
+        return 3
+    last = theirs[-1]
+    letter = last[-1] if len(last) <= 2 else None
+    if last in ours or [letter] == ours:  # head_dim and BLOCK_DIM; T and BT
+        return 2
+    return int(any(word[0] == letter for word in ours))  # seq_len and BLOCK_S
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[a-z]+|\d+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower())
+    words = re.findall(r"[a-z]+\d*|\d+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower())
+    return [word for word in words if word != "size"]  # sizes and tiles alike carry it
 
 
-def _pair(sizes: Sizes, tiles: Sizes) -> list[tuple[str, str]]:
-    named = {}
-    for size in sizes:
-        for tile in sorted(tiles, key=lambda name: -max(tiles[name])):
-            if tile not in named.values() and _words(tile)[-1:] == _words(size)[-1:]:
-                named[size] = tile
-                break
-    rest = zip(
-        [s for s in sizes if s not in named], [t for t in tiles if t not in named.values()], strict=False
-    )
-    return [*named.items(), *rest][:MOST_AXES]
-
-
-def _size(name: str) -> Expr:
-    return op("value_or_default", Ref(f"problem.{name}"), 1)
-
-
-def _knob(name: str, default: int) -> Expr:
-    return op("max", op("value_or_default", Ref(f"kernel.{name}"), default), 1)
-
-
-def _streaming(axes: list[Axis], warps: Expr, stages: Expr) -> Work:
-    tile = reduce(mul, (axis.tile for axis in axes))
-    return Work(
-        programs=reduce(mul, (op("ceil_div", *axis) for axis in axes)),
-        warps=warps,
-        stages=stages,
-        store_bytes=2 * ELEMENT_BYTES * tile,
-        accumulators=tile,
-        unique_bytes=2 * ELEMENT_BYTES * reduce(mul, (axis.size for axis in axes)),
-    )
-
-
-def _contraction(axes: list[Axis], warps: Expr, stages: Expr, split: Expr | None) -> Workload:
-    rows, columns, inner = axes
-    tiles = op("ceil_div", *rows) * op("ceil_div", *columns)
-    area, outputs = rows.tile * columns.tile, rows.size * columns.size
-    operands = ELEMENT_BYTES * reduce(add, (a.size * b.size for a, b in combinations(axes, 2)))
-    main = Work(
-        programs=tiles * split if split else tiles,
-        warps=warps,
-        stages=stages,
-        steps=op("ceil_div", inner.size, inner.tile * split if split else inner.tile),
-        load_bytes=ELEMENT_BYTES * (rows.tile + columns.tile) * inner.tile,
-        flops=2 * area * inner.tile,
-        store_bytes=area
-        * (op("if", op(">", split, 1), PARTIAL_BYTES, ELEMENT_BYTES) if split else ELEMENT_BYTES),
-        accumulators=area,
-        unique_bytes=operands,
-    )
-    if split is None:
-        return (main,)
-    return main, Work(when=op(">", split, 1), unique_bytes=outputs * (split * PARTIAL_BYTES + ELEMENT_BYTES))
+def _product(factors: Sequence[Expr]) -> Expr:
+    return op("*", *factors) if len(factors) > 1 else factors[0] if factors else Lit(1)

@@ -1,52 +1,129 @@
-"""The untrained prior: a launch's time, estimated from what it does and from the target's published facts."""
+"""The untrained prior: a launch's time, estimated from what it does and from the target's published facts.
+
+The constants are round figures for any current GPU. The estimate serves to order variants, not to time them.
+"""
+
+import math
+from dataclasses import replace
 
 from kernelpick.variants.expr import Expr, Lit, op
 from kernelpick.variants.target import Target
 from kernelpick.variants.workload import Work, Workload
 
 LAUNCH_SECONDS = 2e-6
-MEMORY_LATENCY = 6e-7
-STEP_SECONDS = 3e-8
-L2_SPEEDUP = 2
-BASE_REGISTERS = 32
-SIMDS = 4
-OVERFLOW_PENALTY = 100
+CYCLE_SECONDS = 1 / 1.7e9
+SIMDS = 4  # in a compute unit, each with its own registers and matrix unit
+LOAD_CYCLES = 800  # the round trip of a load from device memory
+WARP_STEP_CYCLES = 16  # a warp's addresses, masks and barrier in one step
+L2_BYTES_PER_CYCLE = 32  # for one compute unit: half its port, as all of them contend
+SHARED_BYTES_PER_CYCLE = 128
+STAGED_BYTES_PER_CYCLE = 4  # that one warp moves through its registers to LDS, when loads are not vectorised
+BASE_REGISTERS = 48  # of a thread, for addresses and indices
+GENERAL_REGISTERS = 256  # CDNA has as many again, but only matrix instructions can use those
+MATRIX_TILE = {"amd": 32 * 32, "nvidia": 16 * 8}  # the accumulators of one warp's matrix instruction
+NOMINAL_BYTES = 2**24  # that a launch with no hints is taken to move
+OVERFLOW_PENALTY = 10  # finite, since only the compiler knows what really fits
 
 
 def estimate(workload: Workload, target: Target) -> Expr:
-    """The estimated seconds of a variant on a problem."""
-    return op("+", *(op("if", work.when, _seconds(work, target), 0) for work in workload))
+    """The estimated seconds of a variant on a problem, summed over the launches that run."""
+    launches = []
+    for work in workload:
+        seconds = _seconds(_completed(work), target)
+        always = work.when == Lit(True)
+        launches.append(seconds if always else op("if", op("value_or_default", work.when, False), seconds, 0))
+    return op("+", *launches)
 
 
 def shared_bytes(work: Work, target: Target) -> Expr:
-    return work.load_bytes * op("max", work.stages - (target.vendor == "amd"), 1)
+    """The shared memory (LDS) of one program: a step's loads for each buffer of its pipeline."""
+    return work.load_bytes * op("max", work.stages - 1 if _is_staged(target) else work.stages, 1)
 
 
 def registers(work: Work, target: Target) -> Expr:
-    held = work.accumulators + work.load_bytes / 4 if target.vendor == "amd" else work.accumulators
+    """The 32-bit registers of one thread."""
+    # Staged operands are held twice: on their way to LDS, and as the fragments read back from it.
+    held = work.accumulators + work.load_bytes / 2 if _is_staged(target) else work.accumulators
     return held / (work.warps * target.warp_size) + BASE_REGISTERS
 
 
 def occupancy(work: Work, target: Target) -> Expr:
     """The programs that one compute unit holds at once; at least 1."""
     by_shared = target.lds_per_cu / op("max", shared_bytes(work, target), 1)
-    by_registers = target.registers_per_cu / target.warp_size / registers(work, target)
-    return op(
-        "max", op("//", op("min", by_shared, op("min", by_registers, target.warps_per_cu) / work.warps), 1), 1
+    per_simd = op("//", target.registers_per_cu // target.warp_size // SIMDS, registers(work, target))
+    by_warps = op("min", SIMDS * per_simd, target.warps_per_cu) / work.warps
+    return op("max", op("//", op("min", by_shared, by_warps), 1), 1)
+
+
+def _is_staged(target: Target) -> bool:
+    """Whether loads reach shared memory through registers, and not by an asynchronous copy."""
+    return target.vendor == "amd"
+
+
+def _completed(work: Work) -> Work:
+    """The launch, with a stand-in for whatever is unknown."""
+    work = replace(
+        work, warps=op("value_or_default", work.warps, 4), stages=op("value_or_default", work.stages, 1)
     )
+    if isinstance(work.programs, Lit) or {work.load_bytes, work.flops, work.store_bytes} != {Lit(0)}:
+        return work
+    # Every variant does the same job, so its programs share a fixed total: too few leave units idle.
+    total = Lit(NOMINAL_BYTES) if work.unique_bytes == Lit(0) else work.unique_bytes
+    return replace(work, store_bytes=total / op("max", work.programs, 1))
 
 
 def _seconds(work: Work, target: Target) -> Expr:
+    """The busiest unit's work or the memory system's, whichever is longer, plus the waits that nothing hides."""
     queue = op("ceil_div", work.programs, target.cu_count)
-    rounds = op("ceil_div", queue, occupancy(work, target))
-    bandwidth = L2_SPEEDUP * target.peak_memory_bandwidth / target.cu_count
-    step = work.flops / (target.peak_flops / target.cu_count) + work.load_bytes / bandwidth
-    busy = queue * (work.steps * step + work.store_bytes / bandwidth)
-    waiting = rounds * (MEMORY_LATENCY + work.steps * (MEMORY_LATENCY / op("max", work.stages - 1, 1)))
-    seconds = op("max", busy, waiting, work.unique_bytes / target.peak_memory_bandwidth)
-    overflows = op(
-        "or",
-        op(">", shared_bytes(work, target), target.lds_size),
-        op(">", registers(work, target), target.registers_per_thread),
+    waves = op("ceil_div", queue, occupancy(work, target))
+    # A wave with fewer warps than SIMDs leaves some idle, and so takes as long as a full one.
+    turns = op("max", queue, waves * SIMDS / work.warps)
+    busy = turns * (work.steps * _step_cycles(work, target) + work.store_bytes / L2_BYTES_PER_CYCLE)
+    waiting = waves * (LOAD_CYCLES + work.steps * _wait_cycles(work, target))
+    running = op("max", busy * CYCLE_SECONDS, _memory_seconds(work, target)) + waiting * CYCLE_SECONDS
+    return (LAUNCH_SECONDS + running) * _penalty(work, target)
+
+
+def _step_cycles(work: Work, target: Target) -> Expr:
+    """How long one step of one program occupies a compute unit."""
+    # Warps beyond one for each matrix tile repeat the work of the others.
+    repeats = op("max", work.warps * MATRIX_TILE[target.vendor] / op("max", work.accumulators, 1), 1)
+    matrix = repeats * work.flops / (target.peak_flops / target.cu_count * CYCLE_SECONDS)
+    # In a square of warps, a whole row or column of them reads each operand.
+    shared = work.load_bytes / (op("rsqrt", work.warps) * SHARED_BYTES_PER_CYCLE)
+    return op("max", matrix + shared, work.load_bytes / L2_BYTES_PER_CYCLE) + WARP_STEP_CYCLES * work.warps
+
+
+def _wait_cycles(work: Work, target: Target) -> Expr:
+    """How long a program waits for its loads in one step. The programs of a wave wait together."""
+    if not _is_staged(target):
+        return LOAD_CYCLES / op("max", work.stages - 1, 1)
+    # Registers hold one step's loads, so a third stage hides nothing more.
+    latency = op("if", op(">", work.stages, 1), LOAD_CYCLES / 2, LOAD_CYCLES)
+    return latency + work.load_bytes / (work.warps * STAGED_BYTES_PER_CYCLE)
+
+
+def _memory_seconds(work: Work, target: Target) -> Expr:
+    """Each byte once, and again where it has left L2. Each XCD has an L2 of its own."""
+    sharers = math.sqrt(target.cu_count / target.xcd_count)  # that load an operand at about the same time
+    evicted = 1 - target.l2_size / target.xcd_count / op(
+        "max", work.unique_bytes, target.l2_size / target.xcd_count
     )
-    return (LAUNCH_SECONDS + seconds) * op("if", overflows, OVERFLOW_PENALTY, Lit(1))
+    again = work.programs * work.steps * (work.load_bytes / sharers) * evicted
+    return (work.unique_bytes + again) / target.peak_memory_bandwidth
+
+
+def _penalty(work: Work, target: Target) -> Expr:
+    """1 for a variant that fits. Otherwise it rises with each multiple of the limit that is exceeded."""
+    limit = op(
+        "min",
+        min(target.registers_per_thread, GENERAL_REGISTERS),
+        target.registers_per_cu // target.warp_size / work.warps,
+    )
+    multiples = op(
+        "max",
+        op("ceil_div", shared_bytes(work, target), target.lds_size),
+        op("ceil_div", registers(work, target), limit),
+        op("ceil_div", work.warps, target.max_threads // target.warp_size),
+    )
+    return 1 + OVERFLOW_PENALTY * (multiples - 1)
