@@ -1,0 +1,49 @@
+"""Locks between processes, which the kernel releases when their holder dies."""
+
+import fcntl
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def file_lock(
+    path: Path, timeout: float = math.inf, on_wait: Callable[[], None] | None = None
+) -> Iterator[bool]:
+    """Hold the lock named by `path`. Yields False if it could not be had in time, or at all."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Read-only, so that users who share a machine can lock each other's files.
+        descriptor = os.open(path, os.O_RDONLY | (0 if path.exists() else os.O_CREAT), 0o644)
+    except OSError:
+        descriptor = None
+    if descriptor is None:
+        yield False
+        return
+    try:
+        held = _acquire(descriptor, 0)
+        if not held and timeout:
+            if on_wait:
+                on_wait()
+            held = _acquire(descriptor, timeout)
+        yield held
+    finally:
+        os.close(descriptor)
+
+
+def _acquire(descriptor: int, timeout: float) -> bool:
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.01)
+        except OSError:
+            return False
+        else:
+            return True

@@ -1,0 +1,103 @@
+"""What a back end does, and the requests and binaries that pass through it."""
+
+import importlib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, cast
+
+from kernelpick.variants.dispatch import Argument, Launch
+from kernelpick.variants.errors import InputError, KernelpickError
+from kernelpick.variants.expr import Env
+from kernelpick.variants.target import Target
+from kernelpick.variants.template import Source
+
+_MODULES = {"triton": "kernelpick.jit.triton_backend"}
+
+
+class CompileError(KernelpickError):
+    """A variant did not compile, or its binary does not fit the target."""
+
+
+class Request(NamedTuple):
+    """One binary's worth of a launch. Two launches that can share a binary make equal requests."""
+
+    source: Source
+    arch: str
+    warp_size: int
+    code: str  # a digest of the source, its helpers and their globals
+    spec: str  # the back end's JSON: types, compile-time values, specialisation, options
+
+
+@dataclass(frozen=True)
+class Binary:
+    name: str  # of the kernel in the code object
+    suffix: str  # of its file: hsaco or cubin
+    code: bytes
+    shared_bytes: int
+    registers: int
+    spills: int  # 32-bit words a thread
+    threads: int
+    loader: str  # whatever else its back end needs in order to launch it
+
+    @property
+    def facts(self) -> dict[str, int]:
+        return {"shared_bytes": self.shared_bytes, "registers": self.registers, "spills": self.spills}
+
+
+class Kernel(Protocol):
+    """A binary on a device."""
+
+    def bind(self, grid: tuple[int, int, int]) -> tuple[Callable[..., object], list[Any], int]:
+        """A function that launches, the arguments that go before the kernel's own, and the stream's place."""
+
+
+class Backend(Protocol):
+    def build(self) -> str:
+        """Identifies the compiler and the settings that change its output."""
+
+    def specialise(self, launch: Launch, target: Target) -> tuple[Request, Sequence[Argument]]:
+        """The binary that a launch needs, and the launch's arguments in the kernel's order."""
+
+    def compile(self, request: Request) -> Binary:
+        """Compile in this process. It may raise anything, hang or abort."""
+
+    def load(self, request: Request, binary: Binary) -> Kernel:
+        """Put a binary on the current device."""
+
+    def interpret(self, request: Request) -> Kernel:
+        """A stand-in that runs on CPU tensors."""
+
+
+@cache
+def backend(kind: str) -> Backend:
+    if kind not in _MODULES:
+        raise InputError(f"there is no back end for {kind!r} kernels; there is one for {', '.join(_MODULES)}")
+    if compiler_versions()[kind] is None:
+        raise KernelpickError(f"{kind} is not installed; run: pip install {kind}")
+    return cast(Backend, importlib.import_module(_MODULES[kind]))
+
+
+@cache
+def compiler_versions() -> Mapping[str, str | None]:
+    """Read without importing the compilers, which picking must not wait for."""
+    versions: dict[str, str | None] = {}
+    for kind in _MODULES:
+        spec = find_spec(kind)
+        text = Path(spec.origin).read_text(encoding="utf-8") if spec and spec.origin else ""
+        found = re.search(r"""^__version__ *= *["']([^"']+)""", text, re.MULTILINE)
+        versions[kind] = found[1] if found else "0" if text else None
+    return versions
+
+
+@cache
+def context_of(target: Target) -> Env:
+    """The facts of the machine that expressions may read. A compiler's version is a list of numbers."""
+    versions = {
+        f"compiler.{kind}": tuple(map(int, re.findall(r"\d+", version)[:3])) if version else None
+        for kind, version in compiler_versions().items()
+    }
+    return {**target.env, **versions}

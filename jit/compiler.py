@@ -1,0 +1,141 @@
+"""From requests to binaries: out of memory, out of the disk cache, or compiled in a worker process."""
+
+import json
+import os
+import queue
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from kernelpick.cache import Cache
+from kernelpick.jit.backend import Binary, CompileError, Request, backend
+from kernelpick.jit.worker import Worker, WorkerError
+from kernelpick.variants.errors import InputError
+from kernelpick.variants.target import Target
+from kernelpick.variants.template import Source
+
+FORMAT = 1  # of an entry; part of every key
+
+
+@dataclass(frozen=True)
+class Compiled:
+    binary: Binary
+    cached: bool  # it was found, not compiled for this caller
+
+
+class Compiler:
+    """Safe across threads, each of which gets a worker of its own while it compiles."""
+
+    def __init__(self, cache: Cache, timeout: float) -> None:
+        self.cache = cache
+        self.timeout = timeout
+        self._known: dict[Request, Binary | str] = {}  # a string is the reason for a failure
+        self._idle: dict[int, queue.LifoQueue[Worker]] = {}  # by process: a fork cannot use its parent's
+        self._guard = threading.Lock()
+
+    def get(self, request: Request, target: Target) -> Compiled:
+        """The binary, if it compiles and fits the target; otherwise a CompileError."""
+        cached = True
+        if (result := self._known.get(request)) is None:
+            result, cached = self._fetch(request)
+            self._known[request] = result
+        if isinstance(result, str):
+            raise CompileError(f"{request.source.entry} did not compile for {target.arch}: {result}")
+        for needed, limit, what in [
+            (result.shared_bytes, target.lds_size, "bytes of shared memory"),
+            (result.threads, target.max_threads, "threads"),
+        ]:
+            if needed > limit:
+                raise CompileError(f"{request.source.entry} needs {needed:,} {what}; {target} has {limit:,}")
+        return Compiled(result, cached)
+
+    def offer(self, request: Request, binary: Binary) -> None:
+        """Take a binary that was compiled elsewhere."""
+        self._known[request] = binary
+
+    def close(self) -> None:
+        """End the idle workers. Later requests start new ones."""
+        with self._guard:
+            idle = self._idle.pop(os.getpid(), None)
+        while idle and not idle.empty():
+            idle.get().close()
+
+    def _fetch(self, request: Request) -> tuple[Binary | str, bool]:
+        key = cache_key(request)
+        if (entry := self.cache.get(key)) is None:
+            with self.cache.lock(key, self.timeout):
+                if (entry := self.cache.get(key)) is None:
+                    result, lasting = self._compile(request)
+                    if lasting:
+                        self.cache.put(
+                            key, msgpack.packb(asdict(result) if isinstance(result, Binary) else result)
+                        )
+                    return result, False
+        stored = msgpack.unpackb(entry)
+        return stored if isinstance(stored, str) else Binary(**stored), True
+
+    def _compile(self, request: Request) -> tuple[Binary | str, bool]:
+        """The binary or the reason why there is none, and whether another try would give the same."""
+        try:
+            with self._worker() as worker:
+                reply = worker.call(compile_here, pack_request(request), timeout=self.timeout)
+        except WorkerError as error:
+            return str(error), False
+        return reply if isinstance(reply, str) else Binary(**reply), True
+
+    @contextmanager
+    def _worker(self) -> Iterator[Worker]:
+        with self._guard:
+            idle = self._idle.setdefault(os.getpid(), queue.LifoQueue())
+            worker = (
+                Worker({"TRITON_INTERPRET": "0", "OPENBLAS_NUM_THREADS": "1"}) if idle.empty() else idle.get()
+            )
+        try:
+            yield worker
+        finally:
+            idle.put(worker)
+
+
+def cache_key(request: Request) -> str:
+    """Everything that makes a binary what it is. Where its source lies is no part of that."""
+    kind = request.source.kind
+    parts = [FORMAT, kind, backend(kind).build(), request.arch, request.warp_size, request.code, request.spec]
+    return json.dumps(parts, separators=(",", ":"))
+
+
+def pack_request(request: Request) -> list[Any]:
+    source = request.source
+    return [source.kind, str(source.folder), str(source.path), source.entry, *request[1:]]
+
+
+@cache
+def _source(kind: str, folder: str, path: str, entry: str, code: str) -> Source:
+    """One object for each version of the code, so that a worker reads the file again after an edit."""
+    return Source(kind, Path(folder), Path(path), entry)
+
+
+def compile_here(packed: list[Any]) -> dict[str, Any] | str:
+    """A worker's job. Returns the binary, or why the compiler refused; a passing fault raises."""
+    kind, folder, path, entry, arch, warp_size, code, spec = packed
+    request = Request(_source(kind, folder, path, entry, code), arch, warp_size, code, spec)
+    try:
+        return asdict(backend(kind).compile(request))
+    except (InputError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        return _reason(error)
+
+
+def _reason(error: BaseException) -> str:
+    """A compiler wraps the cause in one error for each call on the way to it, with pages of source."""
+    while error.__cause__:
+        error = error.__cause__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    text = " | ".join(lines if len(lines) <= 5 else [*lines[:2], "...", *lines[-3:]])
+    return f"{type(error).__name__}: {text[:1000]}"

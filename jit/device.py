@@ -1,0 +1,95 @@
+"""The devices that are present, and their targets. torch is imported only when one is asked for."""
+
+import os
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+from kernelpick.variants.errors import InputError, KernelpickWarning
+from kernelpick.variants.target import TARGETS, Target
+
+INTERPRETER = "interpreter"
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    """A GPU, or Triton's interpreter on the CPU, which takes the H100's picks."""
+
+    handle: Any  # the torch.device
+    name: str
+    target: Target
+    uuid: str
+    stream: Callable[[], int]  # the current stream's handle
+
+    @property
+    def interpreted(self) -> bool:
+        return self.name == INTERPRETER
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def current_device() -> Device | None:
+    if find_spec("torch") is None:
+        return None
+    import torch
+
+    if interpreting():
+        return device_of(torch.device("cpu"))
+    return device_of(torch.device("cuda", torch.cuda.current_device())) if torch.cuda.is_available() else None
+
+
+@cache
+def device_of(handle: Any) -> Device:
+    import torch
+
+    if interpreting():
+        return Device(handle, INTERPRETER, TARGETS["h100"], INTERPRETER, int)
+    if handle.type != "cuda":
+        raise InputError(
+            f"the tensors are on {handle}; move them to a GPU, or set TRITON_INTERPRET=1 to run on the CPU"
+        )
+    properties = torch.cuda.get_device_properties(handle)
+    raw_stream, index = torch._C._cuda_getCurrentRawStream, handle.index
+    target = live_target(properties, amd=torch.version.hip is not None)
+    return Device(handle, properties.name, target, str(properties.uuid), lambda: raw_stream(index))
+
+
+def live_target(properties: Any, *, amd: bool) -> Target:
+    """The nearest known product, with the figures that this device reports in place of its own."""
+    arch = properties.gcnArchName.partition(":")[0] if amd else f"sm_{properties.major}{properties.minor}"
+    words = re.findall(r"[a-z0-9]+", properties.name.lower())
+    named = [known for known in TARGETS.values() if known.arch == arch and known.product in "".join(words)]
+    if named:
+        base = max(named, key=lambda known: len(known.product))
+    else:
+        base = replace(TARGETS.get(arch) or _relative(arch), arch=arch, product="-".join(words))
+    reported = {
+        "cu_count": "multi_processor_count",
+        "warp_size": "warp_size",
+        "lds_size": "shared_memory_per_block" if amd else "shared_memory_per_block_optin",
+        "lds_per_cu": "" if amd else "shared_memory_per_multiprocessor",
+        "l2_size": "" if amd else "L2_cache_size",  # AMD reports one die's
+    }
+    figures: dict[str, Any] = {fact: getattr(properties, name, 0) for fact, name in reported.items()}
+    if amd and base.warp_size == 32:
+        figures["cu_count"] *= 2  # RDNA reports workgroup processors
+    return replace(base, **{fact: figure for fact, figure in figures.items() if figure})
+
+
+def _relative(arch: str) -> Target:
+    if arch.startswith("sm_"):
+        name = "sm_80" if int(arch[3:]) < 90 else "sm_90"
+    else:
+        name = "gfx942" if arch.startswith("gfx9") else "gfx1100"
+    warnings.warn(
+        f"{arch} is not a known arch; using the rates of {name} with this device's own limits",
+        KernelpickWarning,
+        stacklevel=2,
+    )
+    return TARGETS[name]

@@ -1,0 +1,163 @@
+"""Plans: a variant, compiled and bound to a problem."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from kernelpick.jit.backend import Binary
+from kernelpick.jit.device import Device
+from kernelpick.jit.launcher import make_launcher, torch_dtype
+from kernelpick.jit.program import Program
+from kernelpick.variants.dtypes import DTYPES
+from kernelpick.variants.errors import InputError, suggest
+from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE, Layout, Signature
+
+
+class Plan:
+    """Call it to launch with checks, or use `launch` for none. It may be shared between threads."""
+
+    def __init__(self, program: Program, binaries: Sequence[Binary], device: Device) -> None:
+        self.variant = program.variant
+        self.problem = program.problem
+        self.workspace_bytes = program.workspace_bytes
+        self._device = device
+        self._launcher = make_launcher(program, binaries, device)
+        self._signature = signature = program.problem.signature
+        self._amd = program.target.vendor == "amd"
+        self._switches = not device.interpreted and torch.cuda.device_count() > 1
+        layouts = program.problem.layouts
+        self._wanted = [
+            (name, layouts[name], torch_dtype(layouts[name].dtype)) if name in layouts else (name, None, None)
+            for name in signature.tensors
+        ]
+        specs = list(signature.tensors.values())
+        self._results = [place for place, spec in enumerate(specs) if spec.written and spec.name in layouts]
+        self._pure_outputs = [place for place in self._results if not specs[place].read]
+
+    def launch(self, *tensors: Any, workspace: torch.Tensor | None = None) -> None:
+        """Launch on the current stream, with no checks and no allocation.
+
+        Pass every tensor in the engine's order, with None for an absent one, and `workspace_bytes` of
+        workspace. The plan's device must be the current one.
+        """
+        self._launcher(tensors, workspace)
+
+    def __call__(self, *args: Any, workspace: torch.Tensor | None = None, **named: Any) -> Any:
+        """Check that the tensors fit the binaries, launch, and return what was written.
+
+        Outputs and workspace that are not given are allocated.
+        """
+        tensors = arrange(self._signature, args, named)
+        for place, tensor in enumerate(tensors):
+            if tensor is not None or place not in self._pure_outputs:
+                self._check(tensor, *self._wanted[place])
+        for place in self._pure_outputs:
+            if tensors[place] is not None:
+                self._check_apart(place, tensors)
+        if workspace is not None:
+            self._check_workspace(workspace)
+        return self.run(tensors, workspace)
+
+    def run(self, tensors: list[Any], workspace: torch.Tensor | None = None) -> Any:
+        """Allocate what is missing and launch, for a caller that knows that the tensors fit."""
+        handle = self._device.handle
+        for place in self._pure_outputs:
+            if tensors[place] is None:
+                _, layout, dtype = self._wanted[place]
+                assert layout
+                tensors[place] = torch.empty_strided(layout.dims, layout.strides, dtype=dtype, device=handle)
+        if workspace is None and self.workspace_bytes:
+            workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=handle)
+        if self._switches and torch.cuda.current_device() != handle.index:
+            with torch.cuda.device(handle):
+                self._launcher(tensors, workspace)
+        else:
+            self._launcher(tensors, workspace)
+        results = self._results
+        return tensors[results[0]] if len(results) == 1 else tuple(tensors[place] for place in results)
+
+    def _check(self, tensor: Any, name: str, layout: Layout | None, dtype: torch.dtype | None) -> None:
+        if layout is None:
+            if tensor is not None:
+                raise InputError(f"this plan was made without {name}; make one with it")
+            return
+        check_tensor(name, tensor)
+        found: object
+        wanted: object
+        if tensor.dtype is not dtype:
+            what, found, wanted = "dtype", tensor.dtype, dtype
+        elif tensor.shape != layout.dims:
+            what, found, wanted = "shape", list(tensor.shape), list(layout.dims)
+        elif tensor.stride() != layout.strides and not _same_steps(tensor.stride(), layout):
+            what, found, wanted = "strides", tensor.stride(), layout.strides
+        elif tensor.device != self._device.handle:
+            what, found, wanted = "device", tensor.device, self._device.handle
+        elif layout.aligned and tensor.data_ptr() % POINTER_ALIGNMENT:
+            what, found, wanted = "address", hex(tensor.data_ptr()), f"a multiple of {POINTER_ALIGNMENT}"
+        elif self._amd and layout.small and tensor.untyped_storage().nbytes() >= SMALL_STORAGE:
+            what, found, wanted = "storage of", f"{tensor.untyped_storage().nbytes():,} bytes", "under 2 GiB"
+        else:
+            return
+        raise InputError(f"{name} has {what} {found}, but this plan needs {wanted}; make a plan for it")
+
+    def _check_apart(self, output: int, tensors: Sequence[Any]) -> None:
+        def extent(place: int) -> tuple[int, int]:
+            layout, start = self._wanted[place][1], tensors[place].data_ptr()
+            return start, start + (layout.span * DTYPES[layout.dtype].size if layout else 0)
+
+        start, end = extent(output)
+        for place, tensor in enumerate(tensors):
+            if place != output and tensor is not None:
+                other_start, other_end = extent(place)
+                if max(start, other_start) < min(end, other_end):
+                    names = self._wanted[output][0], self._wanted[place][0]
+                    raise InputError("{} is written, but shares memory with {}".format(*names))
+
+    def _check_workspace(self, workspace: torch.Tensor) -> None:
+        check_tensor("workspace", workspace)
+        if not (
+            workspace.dtype is torch.uint8
+            and workspace.device == self._device.handle
+            and workspace.stride() == (1,)
+            and workspace.numel() >= self.workspace_bytes
+            and workspace.data_ptr() % POINTER_ALIGNMENT == 0
+        ):
+            raise InputError(
+                f"the workspace must be a contiguous, aligned uint8 vector of at least "
+                f"{self.workspace_bytes:,} bytes on {self._device.handle}"
+            )
+
+    def __repr__(self) -> str:
+        return f"<Plan {self.variant} for {self.problem} on {self._device.name}>"
+
+
+def arrange(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    """A call's tensors in their declared order, with None for each that is not given."""
+    order = signature.tensors
+    if len(args) > len(order):
+        raise InputError(f"got {len(args)} tensors; the engine takes {', '.join(order)}")
+    tensors = [*args, *[None] * (len(order) - len(args))]
+    for name, tensor in named.items():
+        if name not in order:
+            raise InputError(f"the engine has no tensor {name!r}; {suggest(name, order)}")
+        place = list(order).index(name)
+        if place < len(args):
+            raise InputError(f"{name} is given twice, by position and by name")
+        tensors[place] = tensor
+    return tensors
+
+
+def check_tensor(name: str, tensor: Any) -> None:
+    """Refuse what has no plain strided memory behind it."""
+    if not isinstance(tensor, torch.Tensor):
+        raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise InputError(f"{name} must be a dense tensor")
+    if tensor.is_neg():
+        raise InputError(f"{name} is a negated view; pass {name}.resolve_neg()")
+
+
+def _same_steps(strides: Sequence[int], layout: Layout) -> bool:
+    """A stride along a dimension of one element is never taken."""
+    return all(dim <= 1 or a == b for dim, a, b in zip(layout.dims, strides, layout.strides, strict=True))

@@ -1,0 +1,56 @@
+"""Importing a pack's Python files by path."""
+
+import hashlib
+import importlib
+import sys
+import threading
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import module_from_spec
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from kernelpick.variants.errors import InputError
+
+_PREFIX = "_kernelpick_pack_"
+_guard = threading.Lock()
+
+
+class _FreshLoader(SourceFileLoader):
+    """Never uses a .pyc, which Python trusts after an edit within the same second."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+class _PackFinder:
+    @staticmethod
+    def find_spec(
+        name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith(_PREFIX) else None
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _FreshLoader(name, spec.loader.path)
+        return spec
+
+
+def import_file(folder: Path, path: Path) -> ModuleType:
+    """Import a file as part of a package made of `folder`, afresh if any Python file there has changed."""
+    if not path.is_file():
+        raise InputError(f"{path} does not exist; a descriptor in {folder} names it")
+    stamps = [(str(file), file.stat().st_mtime_ns) for file in sorted(folder.rglob("*.py")) if file.exists()]
+    package = _PREFIX + hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]
+    with _guard:
+        if _PackFinder not in sys.meta_path:
+            sys.meta_path.insert(0, _PackFinder)
+        if package not in sys.modules:
+            spec = ModuleSpec(package, None, is_package=True)
+            spec.submodule_search_locations = [str(folder)]
+            sys.modules[package] = module_from_spec(spec)
+            PathFinder.invalidate_caches()
+    try:
+        return importlib.import_module(".".join([package, *path.relative_to(folder).with_suffix("").parts]))
+    except Exception as error:
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        hint = f"; write `from .{missing} import ...`" if (path.parent / f"{missing}.py").exists() else ""
+        raise InputError(f"{path} cannot be imported: {type(error).__name__}: {error}{hint}") from error

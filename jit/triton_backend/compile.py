@@ -1,0 +1,94 @@
+"""Compiling a Triton kernel for any target. No GPU or driver is needed."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton.compiler import ASTSource
+
+from kernelpick.jit.backend import Binary, Request
+from kernelpick.jit.code_object import amdgpu_metadata
+from kernelpick.jit.triton_backend.entry import entry_of
+from kernelpick.jit.triton_backend.specialise import CONSTEXPR, gpu_target
+from kernelpick.variants.errors import InputError
+
+# These change the output too, but are missing from Triton's own list.
+_SETTINGS = ("TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH", "TRITON_OVERRIDE_ARCH", "PTXAS_OPTIONS")
+
+
+@cache
+def build() -> str:
+    """The same on every machine with the same wheel, and cheap: Triton's own key reads its whole library."""
+    root = Path(triton.__file__).parent
+    digest = hashlib.sha256()
+    for pattern in ("compiler/*.py", "language/*.py", "backends/*/compiler.py"):
+        for file in sorted(root.glob(pattern)):
+            digest.update(file.read_bytes())
+    sizes = sorted(library.stat().st_size for library in root.glob("_C/libtriton*"))
+    settings = get_cache_invalidating_env_vars() | {name: os.environ.get(name) for name in _SETTINGS}
+    settings.pop("TRITON_INTERPRET", None)
+    digest.update(json.dumps([sizes, settings], sort_keys=True).encode())
+    return f"{triton.__version__}+{digest.hexdigest()[:16]}"
+
+
+def compile(request: Request) -> Binary:
+    entry = entry_of(request.source)
+    if entry.code != request.code:
+        raise InputError(f"{request.source.path} or one of its helpers changed after it was loaded; restart")
+    spec = json.loads(request.spec)
+    signature, constants, attributes = {}, {}, {}
+    for place, (param, (kind, detail)) in enumerate(zip(entry.params, spec["params"], strict=True)):
+        signature[param.name] = kind
+        if kind == CONSTEXPR:
+            constants[param.name] = _tuples(detail)
+        elif detail:
+            attributes[(place,)] = detail
+    # Triton's own cache is keyed more loosely than ours and has no checksums, so it gets an empty folder.
+    with tempfile.TemporaryDirectory() as scratch, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = scratch
+        kernel = triton.compile(
+            ASTSource(entry.kernel, signature, constants, attributes),
+            target=gpu_target(request.arch, request.warp_size),
+            options=spec["options"],
+        )
+        amd = request.arch.startswith("gfx")
+        registers, spills = _amd_usage(kernel.kernel) if amd else _nvidia_usage(kernel.kernel, Path(scratch))
+    metadata = kernel.metadata
+    return Binary(
+        name=metadata.name,
+        suffix="hsaco" if amd else "cubin",
+        code=kernel.kernel,
+        shared_bytes=metadata.shared,
+        registers=registers,
+        spills=spills,
+        threads=metadata.num_warps * request.warp_size,
+        loader=json.dumps({"metadata": metadata._asdict(), "signature": signature}, default=vars),
+    )
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def _amd_usage(code: bytes) -> tuple[int, int]:
+    kernel = amdgpu_metadata(code)["amdhsa.kernels"][0]
+    return kernel[".vgpr_count"], kernel[".vgpr_spill_count"]
+
+
+def _nvidia_usage(code: bytes, scratch: Path) -> tuple[int, int]:
+    cubin = scratch / "kernel.cubin"
+    cubin.write_bytes(code)
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", str(cubin)]
+    report = subprocess.run(command, capture_output=True, text=True, check=False)
+    usage = re.search(r"REG:(\d+) STACK:(\d+)", report.stdout)
+    if not usage:
+        raise OSError(f"cuobjdump gave no resource usage: {report.stderr.strip()}")
+    return int(usage[1]), int(usage[2]) // 4

@@ -1,0 +1,109 @@
+"""What a binary may assume about its arguments. The rules are those of a plain Triton launch."""
+
+import json
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+
+from kernelpick.jit.backend import Request
+from kernelpick.jit.triton_backend.entry import Entry, entry_of
+from kernelpick.variants.dispatch import Argument, Buffer, Launch
+from kernelpick.variants.dtypes import DTYPES
+from kernelpick.variants.errors import InputError, suggest
+from kernelpick.variants.problem import POINTER_ALIGNMENT
+from kernelpick.variants.target import Target
+
+CONSTEXPR = "constexpr"
+_INTEGERS = {f"i{bits}": range(-(2 ** (bits - 1)), 2 ** (bits - 1)) for bits in (8, 16, 32, 64)} | {
+    f"u{bits}": range(2**bits) for bits in (1, 8, 16, 32, 64)
+}
+
+
+def gpu_target(arch: str, warp_size: int) -> Any:
+    if arch.startswith("gfx"):
+        return GPUTarget("hip", arch, warp_size)
+    return GPUTarget("cuda", int(arch.removeprefix("sm_")), warp_size)
+
+
+def specialise(launch: Launch, target: Target) -> tuple[Request, Sequence[Argument]]:
+    """The request's spec has, for each parameter, `[type, attributes]` or `["constexpr", value]`."""
+    entry = entry_of(launch.source)
+    values, options = _bind(entry, launch)
+    # `triton.compile` drops an unknown option without a word.
+    for name in options.keys() - (known := _options(target.arch, target.warp_size)):
+        raise InputError(
+            f"the launch {launch.name!r}: {target.arch} has no option {name!r}; {suggest(name, known)}"
+        )
+    small_pointers = target.vendor == "amd" and knobs.amd.use_buffer_ops
+    params = [_param(param, values[param.name], launch, small_pointers) for param in entry.params]
+    options.setdefault("enable_fp_fusion", True)  # the default differs between versions
+    if entry.kernel.__dict__.get("debug") or knobs.runtime.debug:
+        options.setdefault("debug", True)
+    spec = json.dumps({"params": params, "options": options}, sort_keys=True, separators=(",", ":"))
+    request = Request(launch.source, target.arch, target.warp_size, entry.code, spec)
+    return request, [values[param.name] for param in entry.params]
+
+
+@cache
+def _options(arch: str, warp_size: int) -> frozenset[str]:
+    return frozenset(vars(make_backend(gpu_target(arch, warp_size)).parse_options({})))
+
+
+def _bind(entry: Entry, launch: Launch) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Every parameter's value, and the options."""
+    names = [param.name for param in entry.params]
+    values: dict[str, Any] = {**launch.args, **launch.constants}
+    options: dict[str, Any] = dict(launch.options)
+    where = f"the launch {launch.name!r}: {launch.source.path.name}:{launch.source.entry}"
+    for name in values.keys() - names:
+        raise InputError(f"{where} has no parameter {name!r}; {suggest(name, names)}")
+    if entry.heuristics:
+        seen = {name: _stand_in(value) for name, value in values.items()} | options
+        for name, heuristic in entry.heuristics.items():
+            seen[name] = (values if name in names else options)[name] = heuristic(seen)
+    for param in entry.params:
+        if param.name not in values:
+            if not param.has_default:
+                raise InputError(f"{where} needs {param.name!r}; add it to the launch's args or constants")
+            values[param.name] = getattr(param.default, "value", param.default)
+    return values, options
+
+
+def _stand_in(value: Argument) -> Any:
+    """Heuristics expect tensors; one without memory has the same shape, strides and dtype."""
+    if not isinstance(value, Buffer):
+        return value
+    import torch
+
+    layout = value.layout
+    dtype = getattr(torch, DTYPES[layout.dtype].torch)
+    return torch.empty_strided(layout.dims, layout.strides, dtype=dtype, device="meta")
+
+
+def _param(param: Any, value: Any, launch: Launch, small_pointers: bool) -> list[Any]:
+    divisible = not (param.do_not_specialize or param.do_not_specialize_on_alignment)
+    if isinstance(value, Buffer):
+        attributes = [["tt.divisibility", POINTER_ALIGNMENT]] if divisible and value.layout.aligned else []
+        if small_pointers and value.layout.small and not param.do_not_specialize:
+            attributes.append(["tt.pointer_range", 32])
+        return [("*k" if param.is_const else "*") + value.layout.dtype, attributes]
+    if param.is_constexpr or param.name in launch.constants or not isinstance(value, int | float):
+        if not (value is None or isinstance(value, int | float | str | tuple)):
+            raise InputError(f"the launch {launch.name!r}: {param.name} cannot be a {type(value).__name__}")
+        return [CONSTEXPR, value]
+    declared = param.annotation_type
+    if declared not in _INTEGERS and (declared or isinstance(value, float)):
+        return [declared or "fp32", []]
+    if isinstance(value, bool):
+        return [declared or "u1", []]
+    if value == 1 and not (param.do_not_specialize or declared):
+        return [CONSTEXPR, 1]
+    kind = declared or ("i32" if value in _INTEGERS["i32"] else "i64")
+    if not isinstance(value, int) or value not in _INTEGERS[kind]:
+        raise InputError(f"the launch {launch.name!r}: {param.name} is {value}, which does not fit {kind}")
+    step = launch.int_alignment
+    return [kind, [["tt.divisibility", step]] if divisible and step > 1 and value % step == 0 else []]

@@ -1,0 +1,168 @@
+"""Calling functions in a child process that may hang or abort without harm to its parent.
+
+The child is a fresh interpreter, so the parent's `__main__` is not imported again and no GPU context is
+inherited. Arguments and results travel as msgpack.
+"""
+
+import importlib
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from kernelpick.variants.errors import InputError
+
+_parent: socket.socket | None = None  # in a child, the way to its parent
+
+
+class WorkerError(Exception):
+    """The function raised, or its process ended."""
+
+    def __init__(self, message: str, kind: str) -> None:
+        super().__init__(message)
+        self.kind = kind  # "raised", "aborted" (it ended itself), "killed" (from outside) or "timeout"
+
+
+class Worker:
+    """One child process, started on the first call and again after a call that ended it."""
+
+    def __init__(self, env: Mapping[str, str] | None = None) -> None:
+        self._env = env or {}
+        self._stop: Callable[[], object] | None = None
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        timeout: float,
+        on_note: Callable[[Any], None] | None = None,
+    ) -> Any:
+        """Run a module-level function in the child. Each of its notes starts the time limit again."""
+        if self._stop is None or self._process.poll() is not None:
+            self._start()
+        os.ftruncate(self._log, 0)
+        try:
+            with suppress(OSError):  # a child that has just died is found out below
+                self._socket.sendall(msgpack.packb([function.__module__, function.__name__, args]))
+            while (message := self._receive(timeout))[0] == "note":
+                if on_note:
+                    on_note(message[1])
+        except BaseException:
+            self.close()
+            raise
+        status, value = message
+        if status == "input":
+            raise InputError(value)
+        if status == "raised":
+            raise WorkerError(value, "raised")
+        return value
+
+    def close(self) -> None:
+        if self._stop:
+            self._stop()
+        self._stop = None
+
+    def _start(self) -> None:
+        self.close()
+        scratch = Path(tempfile.mkdtemp(prefix="kernelpick-"))
+        self._log = os.open(scratch / "log", os.O_RDWR | os.O_CREAT | os.O_APPEND)
+        self._socket, theirs = socket.socketpair()
+        self._unpacker = msgpack.Unpacker(max_buffer_size=0, strict_map_key=False)
+        path = os.pathsep.join(filter(None, sys.path))
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve({theirs.fileno()})"],
+                env={**os.environ, "PYTHONPATH": path, "TMPDIR": str(scratch), **self._env},
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # so that ending it also ends the assembler that it started
+            )
+        self._stop = weakref.finalize(
+            self, _end, os.getpid(), self._process, self._socket, self._log, scratch
+        )
+
+    def _receive(self, timeout: float) -> Any:
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        while (message := next(self._unpacker, None)) is None:
+            if not poller.poll(timeout * 1000):
+                raise WorkerError(f"no answer within {timeout:g} s", "timeout")
+            data = b""
+            with suppress(OSError):
+                data = self._socket.recv(2**20)
+            if not data:
+                raise self._obituary()
+            self._unpacker.feed(data)
+        return message
+
+    def _obituary(self) -> WorkerError:
+        code = self._process.wait()
+        cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+        tail = os.pread(self._log, 2000, max(os.fstat(self._log).st_size - 2000, 0)).decode(errors="replace")
+        last_words = "".join(f": {line}" for line in tail.strip().splitlines()[-1:])
+        kind = "killed" if -code in (signal.SIGKILL, signal.SIGTERM) else "aborted"
+        return WorkerError(f"the process ended with {cause}{last_words}", kind)
+
+
+def _end(
+    owner: int, process: "subprocess.Popen[bytes]", link: socket.socket, log: int, scratch: Path
+) -> None:
+    if os.getpid() != owner:  # a forked copy of the parent
+        return
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    link.close()
+    os.close(log)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def note(value: Any) -> None:
+    """In a child, tell the parent how far the call has got."""
+    if _parent:
+        _parent.sendall(msgpack.packb(["note", value]))
+
+
+def serve(descriptor: int) -> None:
+    global _parent
+    _parent = link = socket.socket(fileno=descriptor)
+    link.set_inheritable(False)
+    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
+    for module, name, args in msgpack.Unpacker(
+        link.makefile("rb", 0), max_buffer_size=0, strict_map_key=False
+    ):
+        try:
+            reply = ["done", getattr(importlib.import_module(module), name)(*args)]
+        except InputError as error:
+            reply = ["input", str(error)]
+        except Exception as error:
+            reply = ["raised", f"{type(error).__name__}: {error}"]
+        link.sendall(msgpack.packb(reply))
+    _leave()
+
+
+def _follow_parent(parent: int) -> None:
+    """A child stuck in a kernel would otherwise outlive a killed parent, and keep the GPU."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    _leave()
+
+
+def _leave() -> None:
+    shutil.rmtree(os.environ["TMPDIR"], ignore_errors=True)
+    os.killpg(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,1 @@
+"""`out = x @ weight.T + bias`, in fp16 or bf16."""

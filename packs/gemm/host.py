@@ -1,0 +1,92 @@
+"""The GEMM engine's inputs, reference and problems to tune on."""
+
+import math
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+# Outputs are near 1, so this allows for fp32 sums taken in another order.
+ERROR_FLOOR = 1e-5
+
+# Hidden size, feed-forward size, fused QKV width and vocabulary of some public language models.
+_MODELS = (
+    (768, 3072, 2304, 50304),
+    (1024, 4096, 3072, 32000),
+    (1536, 8960, 2048, 151936),
+    (2048, 8192, 3072, 128256),
+    (2560, 10240, 7680, 51200),
+    (2880, 2880, 5120, 201088),
+    (3072, 8192, 5120, 128256),
+    (3584, 18944, 4608, 152064),
+    (4096, 11008, 12288, 32000),
+    (4096, 14336, 6144, 128256),
+    (5120, 13824, 15360, 32000),
+    (5120, 27648, 7168, 152064),
+    (7168, 18432, 2112, 129280),
+    (8192, 28672, 10240, 128256),
+    (16384, 53248, 18432, 128256),
+)
+
+
+def inputs(problem: Mapping[str, Any], seed: int, device: torch.device) -> dict[str, torch.Tensor]:
+    m, n, k = problem["m"], problem["n"], problem["k"]
+    generator = torch.Generator(device).manual_seed(seed)
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}[problem["dtype"]]
+
+    def normal(*shape: int, deviation: float = 1.0) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=device).normal_(0.0, deviation, generator=generator)
+
+    tensors = {"x": normal(m, k), "weight": normal(n, k, deviation=max(k, 1) ** -0.5)}
+    return tensors | ({"bias": normal(n)} if problem["bias"] else {})
+
+
+def reference(problem: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return baseline(problem, {name: tensor.float() for name, tensor in tensors.items()})
+
+
+def baseline(problem: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {"out": torch.nn.functional.linear(tensors["x"], tensors["weight"], tensors.get("bias"))}
+
+
+def problems(seed: int) -> Iterator[dict[str, Any]]:
+    """Layers of real models and log-uniform shapes, half and half."""
+    rng = random.Random(seed)
+    while True:
+        m = _batch(rng)
+        n, k = _layer(rng) if rng.random() < 0.5 else (_size(rng, 65536), _size(rng, 32768))
+        # Large problems are slow to time and all alike, so few are kept.
+        if 2 * m * n * k > (4e12 if rng.random() < 0.2 else 3e11) or n * k > 1.1e9:
+            continue
+        problem = {"m": m, "n": n, "k": k, "dtype": "bf16", "bias": False}
+        # Each of these needs binaries of its own, so they come one at a time.
+        oddities = {"dtype": "fp16", "bias": True, "n": n + rng.randint(1, 7), "k": k + rng.randint(1, 7)}
+        yield problem | (dict([rng.choice(list(oddities.items()))]) if rng.random() < 0.16 else {})
+
+
+def _log_uniform(rng: random.Random, low: int, high: int) -> int:
+    return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+
+def _batch(rng: random.Random) -> int:
+    return 2 ** rng.randint(0, 15) if rng.random() < 0.3 else _log_uniform(rng, 1, 16384)
+
+
+def _size(rng: random.Random, most: int) -> int:
+    step = rng.choice([8, 16, 64, 128])
+    return -(-_log_uniform(rng, 16 if rng.random() < 0.15 else 128, most) // step) * step
+
+
+def _layer(rng: random.Random) -> tuple[int, int]:
+    hidden, inner, qkv, vocabulary = rng.choice(_MODELS)
+    ranks = rng.choice([1, 1, 2, 4, 8])  # tensor parallelism
+    layers = [
+        (qkv // ranks, hidden),
+        (hidden, hidden // ranks),
+        (inner // ranks, hidden),
+        (2 * inner // ranks, hidden),
+        (hidden, inner // ranks),
+        (vocabulary // ranks // 8 * 8, hidden),
+    ]
+    return rng.choices(layers, weights=[2, 2, 1, 2, 2, 1])[0]

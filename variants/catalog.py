@@ -1,0 +1,128 @@
+"""Catalogs: many variants, held as columns. A `Variant` and its id are made only when asked for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelpick.variants.errors import InputError
+from kernelpick.variants.expr import Column, Env, Expr, Value, as_mask, evaluate_columns
+from kernelpick.variants.template import TEMPLATE, Template, Variant
+
+MAX_POINTS = 20_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Catalog(Sequence[Variant]):
+    templates: Sequence[Template]
+    levels: Mapping[str, Sequence[Value]]  # each column's distinct values; TEMPLATE comes first
+    codes: NDArray[np.uint32]  # columns x variants, indexing `levels`
+
+    @classmethod
+    def expand(cls, templates: Sequence[Template], context: Env) -> Catalog:
+        """Every variant of the templates. `context` holds the target's facts, or is empty."""
+        points = sum(template.points for template in templates)
+        if points > MAX_POINTS:
+            largest = max(templates, key=lambda template: template.points)
+            raise InputError(
+                f"cannot list {points:,} variants (the limit is {MAX_POINTS:,}); the template "
+                f"{largest.name!r} has {largest.points:,}. Shorten its enums, or use grid_variants"
+            )
+        coder = _Coder(templates)
+        parts = []
+        for template in templates:
+            identity = {TEMPLATE: (str(template.id),)}
+            codes = np.concatenate([coder.cross({**identity, **block}) for block in template.blocks], axis=1)
+            if constraints := template.constraints_in(context):
+                codes = codes[:, cls(templates, coder.levels, codes).where(constraints, context)]
+            parts.append(_distinct(codes) if len(template.blocks) > 1 else codes)
+        return cls(templates, coder.levels, np.concatenate(parts, axis=1))
+
+    @classmethod
+    def of(cls, templates: Sequence[Template], variants: Sequence[Variant]) -> Catalog:
+        """These variants, in this order."""
+        coder = _Coder(templates)
+        codes = [[coder.code(name, variant.row[name]) for variant in variants] for name in coder.names]
+        return cls(templates, coder.levels, np.array(codes, dtype=np.uint32))
+
+    def __len__(self) -> int:
+        return int(self.codes.shape[1])
+
+    def __getitem__(self, row: Any) -> Any:
+        """The variant in one row, or the catalog of several."""
+        if not isinstance(row, int | np.integer):
+            return Catalog(self.templates, self.levels, self.codes[:, row])
+        template, *codes = self.codes[:, row].tolist()
+        fields = list(self.levels.items())[1:]
+        values = {name: levels[code] for (name, levels), code in zip(fields, codes, strict=True)}
+        return Variant(self.templates[template], values)
+
+    def __iter__(self) -> Iterator[Variant]:
+        return (self[row] for row in range(len(self)))
+
+    @property
+    def template_rows(self) -> NDArray[np.uint32]:
+        """Each variant's place in `templates`."""
+        return np.asarray(self.codes[0])
+
+    def columns(self, refs: frozenset[str] | None = None) -> dict[str, Column]:
+        """The `kernel.*` columns, or just those that `refs` names."""
+        wanted = None if refs is None else {ref.partition("[")[0] for ref in refs}
+        return {
+            f"kernel.{name}": Column.from_codes(codes, levels)
+            for (name, levels), codes in zip(self.levels.items(), self.codes, strict=True)
+            if wanted is None or f"kernel.{name}" in wanted
+        }
+
+    def where(self, conditions: Sequence[Expr], env: Env) -> NDArray[np.bool_]:
+        """The rows where every condition is true."""
+        mask = np.ones(len(self), dtype=bool)
+        for condition in conditions:
+            (result,) = evaluate_columns([condition], {**env, **self.columns(condition.refs)})
+            mask &= as_mask(result, len(self))
+        return mask
+
+
+class _Coder:
+    """Numbers the values of each column as they are met."""
+
+    def __init__(self, templates: Sequence[Template]) -> None:
+        self.names = [TEMPLATE, *templates[0].fields]
+        self.levels: dict[str, list[Value]] = {name: [] for name in self.names}
+        self._codes: dict[tuple[str, Value], int] = {}
+        for template in templates:
+            self.code(TEMPLATE, str(template.id))
+
+    def code(self, name: str, value: Value) -> int:
+        code = self._codes.setdefault((name, value), len(self.levels[name]))
+        if code == len(self.levels[name]):
+            self.levels[name].append(value)
+        return code
+
+    def cross(self, block: Mapping[str, Sequence[Value]]) -> NDArray[np.uint32]:
+        axes = [[self.code(name, value) for value in block[name]] for name in self.names]
+        size = math.prod(map(len, axes))
+        if size == 1:
+            return np.array(axes, dtype=np.uint32)
+        codes = np.empty((len(axes), size), dtype=np.uint32)
+        run = size
+        for column, axis in zip(codes, axes, strict=True):
+            run //= len(axis)
+            column.reshape(-1, len(axis), run)[:] = np.array(axis)[:, None]
+        return codes
+
+
+def _distinct(codes: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """The first of each repeated point, in the order given."""
+    order = np.lexsort(codes)
+    first = np.zeros(len(order), dtype=bool)
+    first[:1] = True
+    for column in codes:
+        ordered = column[order]
+        first[1:] |= ordered[1:] != ordered[:-1]
+    return codes[:, np.sort(order[first])]

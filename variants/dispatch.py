@@ -1,0 +1,159 @@
+"""Dispatch: how a variant runs a problem, as launches with their grids, arguments and workspace."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Protocol, TypeAlias
+
+from kernelpick.variants.dtypes import DTYPES
+from kernelpick.variants.errors import InputError
+from kernelpick.variants.expr import Env, Expr, Lit, Value, evaluate, op
+from kernelpick.variants.matcher import ExprMatcher, Matcher
+from kernelpick.variants.problem import SMALL_STORAGE, Layout, Problem, TensorSpec, whole
+from kernelpick.variants.target import Target
+from kernelpick.variants.template import Source, Variant
+from kernelpick.variants.workload import Work, Workload
+
+WORKSPACE_ALIGNMENT = 256
+_DEFAULT_WARPS = 4
+
+
+class Buffer(NamedTuple):
+    """A pointer argument: one of the caller's tensors, or an intermediate at `offset` in the workspace."""
+
+    name: str
+    layout: Layout
+    offset: int | None = None
+
+
+Argument: TypeAlias = "Buffer | Value"
+
+
+class Launch(NamedTuple):
+    name: str
+    source: Source
+    grid: tuple[int, int, int]
+    args: Mapping[str, Argument]
+    constants: Mapping[str, Value]  # arguments that are compiled into the binary
+    options: Mapping[str, Value]  # for the compiler
+    int_alignment: int  # the compiler is told which integer arguments are multiples of this
+
+
+class Schedule(NamedTuple):
+    launches: tuple[Launch, ...]
+    workspace_bytes: int
+
+
+class Dispatch(Protocol):
+    @property
+    def workload(self) -> Workload: ...
+
+    def limits(self, target: Target) -> Sequence[Matcher]:
+        """The hardware's limits that can be checked without compiling."""
+
+    def schedule(self, variant: Variant, problem: Problem, context: Env) -> Schedule: ...
+
+
+@dataclass(frozen=True)
+class Intermediate:
+    spec: TensorSpec
+    when: Expr
+
+
+@dataclass(frozen=True)
+class LaunchFormula:
+    name: str
+    when: Expr
+    grid: tuple[Expr, Expr, Expr]
+    args: Mapping[str, Expr | str]  # a string names a tensor or an intermediate
+    constants: Mapping[str, Expr]
+    options: Mapping[str, Expr]
+    int_alignment: int
+    hints: Work
+
+    def option(self, name: str, default: int) -> Expr:
+        return op("value_or_default", self.options[name], default) if name in self.options else Lit(default)
+
+    @property
+    def work(self) -> Work:
+        return replace(
+            self.hints,
+            when=self.when,
+            programs=op("*", *(axis for axis in self.grid if axis != Lit(1))),
+            warps=self.option("num_warps", _DEFAULT_WARPS),
+            stages=self.option("num_stages", 1),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class ExprDispatch:
+    """A dispatch whose every part is an expression."""
+
+    launches: tuple[LaunchFormula, ...]
+    intermediates: tuple[Intermediate, ...] = ()
+
+    @cached_property
+    def workload(self) -> Workload:
+        return tuple(launch.work for launch in self.launches)
+
+    def limits(self, target: Target) -> Sequence[Matcher]:
+        threads, grids = [], []
+        for launch in self.launches:
+            size = launch.option("num_warps", _DEFAULT_WARPS) * target.warp_size
+            # CUDA limits the workgroups on each axis; HIP limits the threads.
+            x, y, z = launch.grid
+            bounds = [(x, 2**31 - 1), (y, 65535), (z, 65535)]
+            if target.vendor == "amd":
+                bounds = [(x * size, 2**32 - 1), (y, 2**31 - 1), (z, 2**31 - 1)]
+            fits = op("and", *(op("<=", axis, most) for axis, most in bounds))
+            grids.append(op("if", launch.when, fits, True))
+            threads.append(op("if", launch.when, op("<=", size, target.max_threads), True))
+        return [
+            ExprMatcher(f"at most {target.max_threads} threads in a workgroup", op("and", *threads)),
+            ExprMatcher("the grid fits the device", op("and", *grids)),
+        ]
+
+    def schedule(self, variant: Variant, problem: Problem, context: Env) -> Schedule:
+        env = {**context, **problem.env, **variant.env}
+        buffers = {name: Buffer(name, layout) for name, layout in problem.layouts.items()}
+        size = 0
+        for each in self.intermediates:
+            if _holds(each.when, env):
+                layout = each.spec.layout(env)
+                offset = -(-size // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+                size = offset + layout.span * DTYPES[layout.dtype].size
+                layout = layout._replace(small=size < SMALL_STORAGE)
+                buffers[each.spec.name] = Buffer(each.spec.name, layout, offset)
+                env.update(layout.env(each.spec.name))
+        launches = []
+        for formula in self.launches:
+            if not _holds(formula.when, env):
+                continue
+            x, y, z = (whole(evaluate(axis, env), f"the grid of {formula.name!r}") for axis in formula.grid)
+            if x and y and z:
+                sources = variant.template.sources
+                args = {
+                    name: buffers.get(arg) if isinstance(arg, str) else evaluate(arg, env)
+                    for name, arg in formula.args.items()
+                }
+                options = {name: evaluate(expr, env) for name, expr in formula.options.items()}
+                launches.append(
+                    Launch(
+                        formula.name,
+                        sources.get(formula.name) or sources[None],
+                        (x, y, z),
+                        args,
+                        {name: evaluate(expr, env) for name, expr in formula.constants.items()},
+                        {name: value for name, value in options.items() if value is not None},
+                        formula.int_alignment,
+                    )
+                )
+        return Schedule(tuple(launches), size)
+
+
+def _holds(when: Expr, env: Env) -> bool:
+    # Reading an unknown as false would skip a launch, and leave the output unwritten.
+    value = evaluate(when, env)
+    if not isinstance(value, bool):
+        raise InputError(f"the dispatch's condition `{when}` is {value!r}; it must be true or false")
+    return value

@@ -1,0 +1,77 @@
+"""Engines: one operation each, with the packs that can run it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from uuid import UUID
+
+from kernelpick.variants.catalog import Catalog
+from kernelpick.variants.dispatch import Dispatch, Schedule
+from kernelpick.variants.expr import Env, Expr, Ref, op
+from kernelpick.variants.fields import Field
+from kernelpick.variants.matcher import Matcher
+from kernelpick.variants.problem import Problem, Signature
+from kernelpick.variants.template import TEMPLATE, Template, Variant
+from kernelpick.variants.workload import Workload
+
+
+@dataclass(frozen=True, eq=False)
+class Pack:
+    """Templates that share matchers and a dispatch."""
+
+    name: str
+    templates: tuple[Template, ...]
+    matchers: tuple[Matcher, ...]
+    dispatch: Dispatch
+
+    @cached_property
+    def holds(self) -> Expr:
+        """True for this pack's variants."""
+        return op("in", Ref(f"kernel.{TEMPLATE}"), tuple(str(template.id) for template in self.templates))
+
+
+@dataclass(frozen=True, eq=False)
+class EngineSpec:
+    """What an engine is, however it was described. `context` arguments hold a target's facts."""
+
+    id: UUID
+    name: str
+    fields: Mapping[str, Field]
+    signature: Signature
+    packs: tuple[Pack, ...]
+    folder: Path
+    host: Path | None = None  # the module with its inputs, reference and problems to tune on
+
+    @cached_property
+    def templates(self) -> tuple[Template, ...]:
+        return tuple(template for pack in self.packs for template in pack.templates)
+
+    @cached_property
+    def _by_template(self) -> dict[str, tuple[Template, Pack]]:
+        return {str(each.id): (each, pack) for pack in self.packs for each in pack.templates}
+
+    @cached_property
+    def workload(self) -> Workload:
+        if len(self.packs) == 1:
+            return self.packs[0].dispatch.workload
+        return tuple(
+            replace(work, when=op("and", pack.holds, work.when))
+            for pack in self.packs
+            for work in pack.dispatch.workload
+        )
+
+    def expand(self, context: Env) -> Catalog:
+        return Catalog.expand(self.templates, context)
+
+    def find(self, row: Mapping[str, object], context: Env) -> Variant | None:
+        """The variant that a stored `Variant.row` stands for, if this engine still has it."""
+        metadata = dict(row)
+        if TEMPLATE in metadata:
+            found = self._by_template.get(str(metadata.pop(TEMPLATE)))
+            return found[0].find(metadata, context) if found else None
+        return next(filter(None, (template.find(metadata, context) for template in self.templates)), None)
+
+    def schedule(self, variant: Variant, problem: Problem, context: Env) -> Schedule:
+        _, pack = self._by_template[str(variant.template.id)]
+        return pack.dispatch.schedule(variant, problem, context)

@@ -1,0 +1,89 @@
+"""Typed, named values: the fields that make up a variant, and the symbols that make up a problem."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Literal, TypeAlias
+
+from kernelpick.variants.dtypes import DTYPES, dtype_name
+from kernelpick.variants.errors import InputError
+from kernelpick.variants.expr import Value
+
+FieldType: TypeAlias = Literal["bool", "int", "float", "string", "int_list", "dtype"]
+
+_INT64 = range(-(2**63), 2**63)
+_WANTED = {
+    "bool": "true or false",
+    "int": "a 64-bit integer",
+    "float": "a finite number",
+    "string": "a string",
+    "int_list": "a list of integers",
+    "dtype": f"a dtype ({', '.join(DTYPES)})",
+}
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    type: FieldType
+    enum: tuple[Value, ...] | None = None  # every value that it may take
+    default: Value = None
+    has_default: bool = False
+    nullable: bool = False
+    minimum: int | None = None
+
+    def normalise(self, value: object) -> Value:
+        """The value in this field's type, or an InputError."""
+        if value is None and self.nullable:
+            return None
+        typed = dtype_name(value) if self.type == "dtype" else self._typed(value)
+        if self.enum is not None and typed is not None and typed not in self.enum:
+            raise InputError(f"{self.name} is {typed!r}; it must be one of {', '.join(map(str, self.enum))}")
+        if typed is None or (self.type == "dtype" and typed not in DTYPES):
+            raise InputError(f"{self.name} is {value!r}; it must be {_WANTED[self.type]}")
+        if self.minimum is not None and isinstance(typed, int | float) and typed < self.minimum:
+            raise InputError(f"{self.name} is {typed}; it must be at least {self.minimum}")
+        return typed
+
+    def read(self, text: str) -> Value:
+        """The value that this text stands for, on a command line or in a table."""
+        text = text.strip()
+        if self.nullable and text.lower() in ("", "null", "none"):
+            return None
+        value: object = text
+        try:
+            if self.type == "bool":
+                value = {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), text)
+            elif self.type == "int":
+                value = int(text)
+            elif self.type == "float":
+                value = float(text)
+            elif self.type == "int_list":
+                value = [int(item) for item in text.strip("[]()").replace(",", " ").split()]
+        except ValueError:
+            pass  # `normalise` words the error
+        return self.normalise(value)
+
+    def _typed(self, value: object) -> Value:
+        match self.type:
+            case "int":
+                return _integer(value)
+            case "bool" if isinstance(value, bool):
+                return value
+            case "string" if isinstance(value, str):
+                return value
+            case "float" if isinstance(value, Real) and not isinstance(value, bool):
+                finite = _integer(value) is not None if isinstance(value, int) else math.isfinite(value)
+                return float(value) if finite else None
+            case "int_list" if isinstance(value, list | tuple):
+                items = tuple(map(_integer, value))
+                return None if None in items else items
+        return None
+
+
+def _integer(value: object) -> int | None:
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            return None
+        value = int(value)
+    return value if value in _INT64 else None

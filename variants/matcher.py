@@ -1,0 +1,32 @@
+"""Matchers: the rules that say when a variant applies."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelpick.variants.catalog import Catalog
+from kernelpick.variants.expr import Env, Expr
+
+
+class Matcher(Protocol):
+    @property
+    def name(self) -> str:
+        """What a refusal is reported under."""
+
+    @property
+    def criteria(self) -> Expr | None:
+        """The rule as an expression, if it is one. Only expressions can join the scorer's compiled path."""
+
+    def admits(self, candidates: Catalog, env: Env) -> NDArray[np.bool_]:
+        """Which candidates apply. `env` holds the problem and the target."""
+
+
+@dataclass(frozen=True)
+class ExprMatcher:
+    name: str
+    criteria: Expr
+
+    def admits(self, candidates: Catalog, env: Env) -> NDArray[np.bool_]:
+        return candidates.where([self.criteria], env)

@@ -1,0 +1,205 @@
+"""Problems: what a call dictates. A problem describes its tensors and holds none."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from kernelpick.variants.dtypes import DTYPES, dtype_name
+from kernelpick.variants.errors import InputError, suggest
+from kernelpick.variants.expr import Env, Expr, Ref, Value, evaluate
+from kernelpick.variants.fields import Field
+
+POINTER_ALIGNMENT = 16
+SMALL_STORAGE = 2**31  # below this many bytes, AMD's compiler may use 32-bit offsets
+TENSOR_FACTS = ("dims", "strides", "dtype", "rank", "span", "aligned", "small")
+
+
+class Layout(NamedTuple):
+    """Everything about a tensor that a binary may rely on."""
+
+    dtype: str
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]
+    aligned: bool  # its address is a multiple of POINTER_ALIGNMENT
+    small: bool  # its storage is under SMALL_STORAGE
+
+    @classmethod
+    def of(cls, tensor: Any) -> Layout:
+        return cls(
+            dtype_name(tensor.dtype),
+            tuple(tensor.shape),
+            tensor.stride(),
+            tensor.data_ptr() % POINTER_ALIGNMENT == 0,
+            tensor.untyped_storage().nbytes() < SMALL_STORAGE,
+        )
+
+    @classmethod
+    def contiguous(cls, dtype: str, dims: tuple[int, ...]) -> Layout:
+        strides, size = [], 1
+        for dim in reversed(dims):
+            strides.append(size)
+            size *= max(dim, 1)
+        return cls(dtype, dims, tuple(reversed(strides)), True, size * DTYPES[dtype].size < SMALL_STORAGE)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last, gaps included."""
+        if 0 in self.dims:
+            return 0
+        return 1 + sum((dim - 1) * stride for dim, stride in zip(self.dims, self.strides, strict=True))
+
+    @property
+    def overlaps_itself(self) -> bool:
+        """Whether two elements may share an address, as in an expanded tensor."""
+        reach = 1
+        for stride, dim in sorted(zip(self.strides, self.dims, strict=True)):
+            if dim > 1 and stride < reach and self.span:
+                return True
+            reach += (dim - 1) * stride
+        return False
+
+    def env(self, name: str) -> Env:
+        facts: tuple[Value, ...]
+        facts = (self.dims, self.strides, self.dtype, len(self.dims), self.span, self.aligned, self.small)
+        return {f"{name}.{fact}": value for fact, value in zip(TENSOR_FACTS, facts, strict=True)}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    shape: tuple[Expr, ...]
+    dtype: Expr
+    written: bool = False
+    read: bool = True
+    optional: bool = False  # then the problem has a boolean of the same name
+
+    def layout(self, env: Env) -> Layout:
+        """The contiguous, aligned tensor that the problem calls for."""
+        dims = tuple(whole(evaluate(dim, env), f"the dimension {dim} of {self.name}") for dim in self.shape)
+        dtype = dtype_name(evaluate(self.dtype, env))
+        if dtype not in DTYPES:
+            raise InputError(f"the dtype of {self.name} is {dtype!r}; {suggest(dtype, DTYPES)}")
+        return Layout.contiguous(dtype, dims)
+
+
+class Problem:
+    """The values of an engine's symbols, and its tensors' layouts: contiguous and aligned unless given."""
+
+    def __init__(self, signature: Signature, symbols: Env, given: Mapping[str, Layout] | None = None) -> None:
+        self.signature = signature
+        self.symbols = symbols  # under their full names, such as `problem.m`
+        self._given = given or {}
+
+    @property
+    def values(self) -> dict[str, Value]:
+        return {name.removeprefix("problem."): value for name, value in self.symbols.items()}
+
+    @cached_property
+    def layouts(self) -> Mapping[str, Layout]:
+        """Of the tensors that are present."""
+        return {
+            name: self._given.get(name) or spec.layout(self.symbols)
+            for name, spec in self.signature.tensors.items()
+            if not spec.optional or self.symbols[f"problem.{name}"]
+        }
+
+    @cached_property
+    def env(self) -> Env:
+        env = dict(self.symbols)
+        for name, layout in self.layouts.items():
+            env.update(layout.env(name))
+        return env
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}={value}" for name, value in self.values.items())
+
+    def __repr__(self) -> str:
+        return f"<Problem {self}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """What an engine is called with."""
+
+    symbols: Mapping[str, Field]
+    tensors: Mapping[str, TensorSpec]
+
+    @cached_property
+    def _slots(self) -> list[tuple[str, str, Field]]:
+        return [(name, f"problem.{name}", symbol) for name, symbol in self.symbols.items()]
+
+    def problem(self, values: Mapping[str, object], layouts: Mapping[str, Layout] | None = None) -> Problem:
+        """The problem with these symbols. Any that `layouts` implies may be left out."""
+        if not values.keys() <= self.symbols.keys():
+            self._symbol(min(values.keys() - self.symbols.keys()))
+        origins: dict[str, str] = {}
+        if layouts:
+            values = dict(values)
+            origins = self._infer(values, layouts)
+        symbols = {}
+        for name, key, symbol in self._slots:
+            if name in values:
+                symbols[key] = symbol.normalise(values[name])
+            elif symbol.has_default:
+                symbols[key] = symbol.default
+            else:
+                missing = [
+                    name for name, _, each in self._slots if name not in values and not each.has_default
+                ]
+                raise InputError(f"the problem needs a value for {', '.join(missing)}")
+        for name, layout in layouts.items() if layouts else ():
+            _check(self.tensors[name], layout, symbols, origins)
+        return Problem(self, symbols, layouts)
+
+    def read(self, texts: Mapping[str, str]) -> Problem:
+        """The problem whose symbols are given as text."""
+        return self.problem({name: self._symbol(name).read(text) for name, text in texts.items()})
+
+    def _symbol(self, name: str) -> Field:
+        if name not in self.symbols:
+            raise InputError(f"the problem has no {name!r}; {suggest(name, self.symbols)}")
+        return self.symbols[name]
+
+    def _infer(self, values: dict[str, object], layouts: Mapping[str, Layout]) -> dict[str, str]:
+        """Add the symbols that the tensors imply, and say which tensor gave each."""
+        origins = {}
+        for name, layout in layouts.items():
+            spec = self.tensors[name]
+            if len(layout.dims) != len(spec.shape):
+                shape = ", ".join(map(str, spec.shape))
+                raise InputError(f"{name} has shape {list(layout.dims)}; it must have shape [{shape}]")
+            if spec.optional:
+                values[name] = True
+            for expr, value in zip((*spec.shape, spec.dtype), (*layout.dims, layout.dtype), strict=True):
+                if isinstance(expr, Ref) and (symbol := expr.name.removeprefix("problem.")) not in values:
+                    values[symbol] = value
+                    origins[expr.name] = name
+        return origins
+
+
+def _check(spec: TensorSpec, layout: Layout, symbols: Env, origins: Mapping[str, str]) -> None:
+    def because(expr: Expr) -> str:
+        tensors = sorted({origins[ref] for ref in expr.refs if ref in origins})
+        return f" (from {' and '.join(tensors)})" if tensors else ""
+
+    wanted = spec.layout(symbols)
+    if layout.dtype != wanted.dtype:
+        raise InputError(f"{spec.name} is {layout.dtype}; it must be {wanted.dtype}{because(spec.dtype)}")
+    for expr, size, wanted_size in zip(spec.shape, layout.dims, wanted.dims, strict=True):
+        if size != wanted_size:
+            raise InputError(
+                f"{spec.name} has shape {list(layout.dims)}; it must be [{', '.join(map(str, spec.shape))}], "
+                f"and {expr} is {wanted_size}{because(expr)}"
+            )
+    if spec.written and layout.overlaps_itself:
+        raise InputError(f"{spec.name} is written, but its strides {layout.strides} make elements overlap")
+
+
+def whole(value: Value, what: str) -> int:
+    """A formula's result as a size. Arithmetic past 2**53 gives a float, so nothing wraps unnoticed."""
+    if type(value) is not int or value < 0:
+        raise InputError(f"{what} is {value!r}; it must be a whole number from 0 to 2**53")
+    return value

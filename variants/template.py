@@ -1,0 +1,167 @@
+"""Templates, which are a source and a space of field values, and variants, which are points of that space."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TypeAlias
+from uuid import UUID, uuid5
+
+from kernelpick.variants.errors import InputError, suggest
+from kernelpick.variants.expr import Env, Expr, Value, evaluate
+from kernelpick.variants.fields import Field
+
+Metadata: TypeAlias = Mapping[str, Value]
+Block: TypeAlias = Mapping[str, tuple[Value, ...]]  # each field's values, to be crossed
+
+TEMPLATE = "template"  # the column that holds a variant's template id, beside its fields
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Where a kernel is. Its code is read when it is first needed, and once for each of these objects."""
+
+    kind: str
+    folder: Path  # of the engine; the file may import its neighbours relatively
+    path: Path
+    entry: str
+
+
+@dataclass(frozen=True, eq=False)
+class Template:
+    id: UUID
+    name: str
+    fields: Mapping[str, Field]
+    blocks: tuple[Block, ...]  # one for each entry of `grid_variants`
+    sources: Mapping[str | None, Source]  # by launch name; under None, the source of every launch
+    expands: bool = True  # a template with nothing to expand gives its own id to its one variant
+    constraints: tuple[Expr, ...] = ()
+    priority: int = 0
+    arch: tuple[str, ...] = ()  # empty: any
+
+    @property
+    def points(self) -> int:
+        """The size of the space before constraints and repeats are dropped."""
+        return sum(math.prod(map(len, block.values())) for block in self.blocks)
+
+    def constraints_in(self, context: Env) -> list[Expr]:
+        """The constraints that can be decided. With no target in `context`, those that read one cannot."""
+        if context:
+            return list(self.constraints)
+        return [each for each in self.constraints if all(ref.startswith("kernel.") for ref in each.refs)]
+
+    def find(self, metadata: Mapping[str, object], context: Env) -> Variant | None:
+        """The variant with these values, if the space holds it. This never lists the space."""
+        if not metadata.keys() <= self.fields.keys():
+            return None
+        try:
+            values = {
+                name: field.normalise(metadata[name] if name in metadata else _default(field))
+                for name, field in self.fields.items()
+            }
+        except InputError:
+            return None
+        if not any(all(value in block[name] for name, value in values.items()) for block in self.blocks):
+            return None
+        variant = Variant(self, values)
+        env = {**context, **variant.env}
+        return variant if all(evaluate(each, env) is True for each in self.constraints_in(context)) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    template: Template
+    metadata: Metadata  # every field's value
+
+    @cached_property
+    def id(self) -> str:
+        """Stable under reordering, a growing space and new fields with defaults."""
+        if not self.template.expands:
+            return str(self.template.id)
+        fields = self.template.fields
+        chosen = {
+            name: value
+            for name, value in self.metadata.items()
+            if not (fields[name].has_default and value == fields[name].default)
+        }
+        return str(uuid5(self.template.id, json.dumps(chosen, sort_keys=True, separators=(",", ":"))))
+
+    @cached_property
+    def row(self) -> Metadata:
+        """The variant as timings and models store it."""
+        return {TEMPLATE: str(self.template.id), **self.metadata}
+
+    @cached_property
+    def env(self) -> Env:
+        return {f"kernel.{name}": value for name, value in self.row.items()}
+
+    def to_json(self) -> dict[str, object]:
+        return {"id": self.id, "metadata": dict(self.metadata)}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Variant) and self.id == other.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self.metadata.items())
+
+    def __repr__(self) -> str:
+        return f"<Variant {self.id} of {self.template.name}: {self}>"
+
+
+def resolve_space(
+    fields: Mapping[str, Field],
+    metadata: Mapping[str, object],
+    enum: Mapping[str, Sequence[object]],
+    grid_variants: Sequence[Mapping[str, object]] | None,
+    taken: Collection[str] | None = None,
+) -> tuple[tuple[Block, ...], bool]:
+    """A template's blocks, and whether it has anything to expand.
+
+    A field takes the first of: the grid entry's value, `metadata`, `enum`, its own enum (if `taken` is None
+    or names it), its default.
+    """
+
+    def field(place: str, name: str) -> Field:
+        if name not in fields:
+            raise InputError(f"{place}: {name!r} is not a field; {suggest(name, fields)}")
+        return fields[name]
+
+    def checked(place: str, given: Mapping[str, Sequence[object]]) -> dict[str, tuple[Value, ...]]:
+        result = {}
+        for name, values in given.items():
+            normalise = field(place, name).normalise
+            try:
+                result[name] = tuple(dict.fromkeys(map(normalise, values)))
+            except InputError as error:
+                raise InputError(f"{place}: {error}") from None
+        return result
+
+    for name in taken or ():
+        field("fields", name)
+    defaults = {name: (each.default,) for name, each in fields.items() if each.has_default}
+    enums = {
+        name: each.enum for name, each in fields.items() if each.enum and (taken is None or name in taken)
+    } | checked("enum", enum)
+    fixed = checked("metadata", {name: [value] for name, value in metadata.items()})
+    blocks = []
+    for index, entry in enumerate([{}] if grid_variants is None else grid_variants):
+        own = checked(f"grid_variants[{index}]", {name: [value] for name, value in entry.items()})
+        block = defaults | enums | fixed | own
+        for name in fields.keys() - block.keys():
+            place = "metadata" if grid_variants is None else f"grid_variants[{index}]"
+            raise InputError(f"{place}: the field {name!r} has no value; give it one, an enum or a default")
+        blocks.append({name: block[name] for name in fields})
+    return tuple(blocks), grid_variants is not None or not enums.keys() <= fixed.keys()
+
+
+def _default(field: Field) -> Value:
+    if not field.has_default:
+        raise InputError(f"{field.name} has no default")
+    return field.default
