@@ -119,9 +119,8 @@ def _is_mostly_powers_of_two(values: set[int]) -> bool:
 def _pair(sizes: list[Count], tiles: list[Count]) -> list[Axis]:
     """Each tile with the size that it cuts, in the sizes' order: by name, and failing that by position."""
     found: dict[str, Count] = {}
-    related = [(size, tile) for size in sizes for tile in tiles if _affinity(size.name, tile.name)]
-    # Of two columns named after one size, the larger is its tile and the smaller groups such tiles.
-    related.sort(key=lambda p: (-_affinity(p[0].name, p[1].name), -median(p[1].values), -median(p[0].values)))
+    related = [Axis(size, tile) for size in sizes for tile in tiles if _affinity(size.name, tile.name)]
+    related.sort(key=_plausibility, reverse=True)
     for size, tile in related:
         if size.name not in found and tile not in found.values():
             found[size.name] = tile
@@ -132,6 +131,12 @@ def _pair(sizes: list[Count], tiles: list[Count]) -> list[Axis]:
     uncut = _largest([size for size in sizes if size.name not in found], len(spare))
     found |= {size.name: tile for size, tile in zip(uncut, _largest(spare, len(uncut)), strict=True)}
     return [Axis(size, found[size.name]) for size in sizes if size.name in found]
+
+
+def _plausibility(axis: Axis) -> tuple[float, ...]:
+    """Of two columns named after one size, the larger is its tile and the smaller groups such tiles."""
+    tile = median(axis.tile.values)
+    return tile >= SMALLEST_TILE, _affinity(axis.size.name, axis.tile.name), tile, median(axis.size.values)
 
 
 def _largest(counts: list[Count], number: int) -> list[Count]:

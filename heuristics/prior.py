@@ -73,7 +73,7 @@ def _completed(work: Work) -> Work:
 
 
 def _seconds(work: Work, target: Target) -> Expr:
-    """The busiest unit's work or the memory system's, whichever is longer, plus the waits that nothing hides."""
+    """The longer of the busiest unit's work and the memory system's, plus the waits that nothing hides."""
     queue = op("ceil_div", work.programs, target.cu_count)
     waves = op("ceil_div", queue, occupancy(work, target))
     # A wave with fewer warps than SIMDs leaves some idle, and so takes as long as a full one.

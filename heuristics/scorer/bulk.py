@@ -10,7 +10,7 @@ from kernelpick.heuristics.scorer.folding import finish, fold, reading
 from kernelpick.variants.expr import ColumnEnv, Env, Expr, Ref, as_mask, as_numbers
 
 CHUNK = 16_384  # rows whose features are in memory at once
-NETWORK_CHUNK = 1024  # rows whose activations stay in the processor's cache
+NETWORK_CHUNK = 4096  # rows whose activations stay in the processor's cache
 
 
 def score_columns(ranker: Ranker, env: ColumnEnv, rows: int) -> Floats:
@@ -29,9 +29,8 @@ def best_row(ranker: Ranker | None, features: Sequence[Expr], admit: Expr, probl
     """`Scorer.best` for folded expressions. With no ranker, the one feature is the score."""
     admitted, scores = np.zeros(rows, dtype=bool), np.full(rows, np.nan)
     for chunk in _chunks(rows, CHUNK):
-        mask = admitted[chunk] = as_mask(
-            *finish([admit], problem, chunk, exact=True), chunk.stop - chunk.start
-        )
+        (verdict,) = finish([admit], problem, chunk, exact=True)
+        mask = admitted[chunk] = as_mask(verdict, chunk.stop - chunk.start)
         if mask.any():
             numbers = _numbers(features, problem, chunk)[:, mask]
             scores[chunk][mask] = _run_ranker(ranker, numbers) if ranker else numbers[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from operator import is_
 from typing import TypeAlias
 
 import numpy as np
@@ -47,23 +48,29 @@ def fold(exprs: Iterable[Expr], resolve: Resolve, *, exact: bool) -> list[Expr]:
     With `exact`, results are those of `evaluate`. Without it `log2` is the scorer's own, which has the same
     bits on every machine.
     """
-    done: dict[Expr, Expr] = {}
+    places: dict[Expr, int] = {}
+    steps: list[tuple[Expr, list[int]]] = []
 
-    def visit(expr: Expr) -> Expr:
-        if isinstance(expr, Lit):
-            return expr
-        found = done.get(expr)
-        if found is None:
-            if isinstance(expr, Op):
-                found = _operate(expr.name, tuple(map(visit, expr.args)), exact)
-            else:
-                found = resolve(expr)
-            done[expr] = found
-        return found
+    def visit(expr: Expr) -> int:
+        place = places.get(expr)
+        if place is None:
+            steps.append((expr, list(map(visit, expr.args)) if isinstance(expr, Op) else []))
+            place = places[expr] = len(steps) - 1
+        return place
 
-    folded = list(map(visit, exprs))
-    done.clear()  # `visit` refers to itself, so these columns would wait for the cycle collector
-    return folded
+    roots = list(map(visit, exprs))
+    last_reader = {arg: place for place, (_, args) in enumerate(steps) for arg in args}
+    last_reader |= dict.fromkeys(roots, len(steps))
+    done: dict[int, Expr] = {}
+    for place, (expr, args) in enumerate(steps):
+        if isinstance(expr, Op):
+            done[place] = _operate(expr, tuple([done[arg] for arg in args]), exact)
+        else:
+            done[place] = expr if isinstance(expr, Lit) else resolve(expr)
+        for arg in args:
+            if last_reader[arg] == place:
+                done.pop(arg, None)  # a large catalog's column is megabytes
+    return [done[root] for root in roots]
 
 
 def reading(env: ColumnEnv) -> Resolve:
@@ -71,7 +78,7 @@ def reading(env: ColumnEnv) -> Resolve:
 
     def resolve(leaf: Expr) -> Expr:
         if isinstance(leaf, Ref) and (leaf.name in env or (leaf.indexed and leaf.indexed[0] in env)):
-            return _leaf(evaluate_columns([leaf], env)[0])
+            return _leaf(_finite(evaluate_columns([leaf], env)[0]))
         return leaf
 
     return resolve
@@ -107,15 +114,23 @@ def log2(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.asarray(ratio * series + (exponent - low))
 
 
+def _finite(result: Column | Value) -> Column | Value:
+    """C relies on columns holding no infinity. As after an overflow, it becomes null."""
+    if isinstance(result, Column) and result.kind == "number" and np.isinf(result.data).any():
+        return Column("number", np.where(np.isinf(result.data), np.nan, result.data))
+    return result
+
+
 def _leaf(result: Column | Value) -> Expr:
     return Held(result) if isinstance(result, Column) else Lit(result)
 
 
-def _operate(name: str, args: tuple[Expr, ...], exact: bool) -> Expr:
+def _operate(expr: Op, args: tuple[Expr, ...], exact: bool) -> Expr:
+    name = expr.name
     if name == "if" and len(args) == 3 and isinstance(args[0], Lit) and isinstance(args[0].value, bool):
         return args[1] if args[0].value else args[2]
     if not all(isinstance(arg, Held | Lit) for arg in args):
-        return Op(name, args)
+        return expr if all(map(is_, args, expr.args)) else Op(name, args)
     results = list(map(result_of, args))
     if name == "log2" and not exact:
         number = _apply("+", results)

@@ -21,9 +21,15 @@ from kernelpick.variants.errors import InputError, KernelpickWarning
 Search: TypeAlias = Callable[[int, bytes, object], int]  # `best_row` in scorer.c
 
 SOURCE = Path(__file__).with_name("scorer.c")
-# Contraction would change the scores' bits. The flags after it let loops vectorise, and change no result.
 FLAGS = (
-    "-O2 -shared -fPIC -ffp-contract=off -fno-math-errno -fno-trapping-math -ftree-vectorize -fopenmp-simd"
+    *("-O2", "-shared", "-fPIC"),
+    *("-fno-fast-math", "-ffp-contract=off"),  # either would change the scores' bits
+    *(
+        "-ftree-vectorize",
+        "-fopenmp-simd",
+        "-fno-math-errno",
+        "-fno-trapping-math",
+    ),  # so that loops vectorise
 )
 BUILD_SECONDS = 120
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -44,7 +50,7 @@ def load(build_dir: Path | None) -> Search | None:
 @cache
 def _load(build_dir: Path | None, compiler: str) -> Search | None:
     if build_dir is not None:
-        with suppress(OSError):  # it may be read-only, full, or mounted noexec
+        with suppress(OSError):  # it may be read-only or full
             return _open(build_dir / _file_name(compiler), compiler)
         return _load(None, compiler)
     try:
@@ -66,29 +72,36 @@ def _file_name(compiler: str) -> str:
 
 
 def _open(path: Path, compiler: str) -> Search:
-    if not _is_intact(path):
-        _build(path, compiler)
-    search = ctypes.CDLL(str(path.absolute())).best_row
+    data = _read_intact(path) or _build(path, compiler)
+    try:
+        # A private copy, because truncating a mapped library kills the process that runs it.
+        with tempfile.TemporaryDirectory(prefix="kernelpick-", ignore_cleanup_errors=True) as folder:
+            copy = Path(folder, path.name)
+            copy.write_bytes(data)
+            search = ctypes.CDLL(str(copy)).best_row
+    except OSError:  # the temporary folder may be mounted noexec
+        search = ctypes.CDLL(str(path.absolute())).best_row
     search.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p]
     search.restype = ctypes.c_int64
     return search
 
 
-def _is_intact(path: Path) -> bool:
+def _read_intact(path: Path) -> bytes | None:
     """Loading a damaged library can kill the process, so each file ends in the checksum of the rest."""
     try:
         data = path.read_bytes()
     except OSError:
-        return False
-    return hashlib.sha256(data[:-_CHECKSUM_BYTES]).digest() == data[-_CHECKSUM_BYTES:]
+        return None
+    library, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
+    return library if hashlib.sha256(library).digest() == checksum else None
 
 
-def _build(path: Path, compiler: str) -> None:
+def _build(path: Path, compiler: str) -> bytes:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         built = Path(folder, path.name)
         try:
-            command = [*shlex.split(compiler), *FLAGS.split(), str(SOURCE), "-o", str(built), "-lm"]
+            command = [*shlex.split(compiler), *FLAGS, str(SOURCE), "-o", str(built), "-lm"]
             done = subprocess.run(command, capture_output=True, timeout=BUILD_SECONDS)
         except (ValueError, subprocess.TimeoutExpired) as error:
             raise OSError(error) from None
@@ -97,3 +110,4 @@ def _build(path: Path, compiler: str) -> None:
         data = built.read_bytes()
         built.write_bytes(data + hashlib.sha256(data).digest())
         built.replace(path)
+    return data

@@ -64,10 +64,11 @@ INLINE double next_pow2(double x) {
 
 /* fmod is slow. For whole numbers below 2**53, which sizes are, one division gives the same result. */
 INLINE void remainders(double *restrict out, const double *a, const double *b, int64_t count) {
-    int64_t awkward = 0;
-    for (int64_t i = 0; i < count; i++) {
-        out[i] = a[i] - trunc(a[i] / b[i]) * b[i];
-        awkward |= (fabs(a[i] - trunc(a[i])) + fabs(b[i] - trunc(b[i])) > 0) | (fabs(a[i]) >= 0x1p53);
+    uint64_t awkward = 0;
+    _Pragma("omp simd reduction(|:awkward)") for (int64_t i = 0; i < count; i++) {
+        double x = a[i], y = b[i], fraction = fabs(x - trunc(x)) + fabs(y - trunc(y));
+        out[i] = x - trunc(x / y) * y;
+        awkward |= to_bits(fraction > 0 ? 1.0 : 0.0) | to_bits(fabs(x) >= 0x1p53 ? 1.0 : 0.0);
     }
     if (awkward)
         for (int64_t i = 0; i < count; i++) out[i] = fmod(a[i], b[i]);
@@ -186,9 +187,10 @@ INLINE int64_t search(const Program *p, const char *problem, double *slots, doub
 
         const double *direct = p->layer_count ? NULL : operand(p, slots, start, p->features[0]);
         if (!direct) {
+            /* Stray denormals in idle lanes would be slow. */
+            if (rows < BLOCK) memset(inputs, 0, p->feature_count * BLOCK * sizeof *inputs);
             for (int64_t f = 0; f < p->feature_count; f++) {
                 float *input = inputs + f * BLOCK;
-                memset(input, 0, BLOCK * sizeof *input); /* stray denormals in idle lanes would be slow */
                 standardise(input, operand(p, slots, start, p->features[f]), p->scalings[f], rows);
                 if (count < rows)
                     for (int64_t i = 0; i < count; i++) input[i] = input[admitted[i]];

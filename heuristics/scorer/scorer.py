@@ -16,6 +16,7 @@ from kernelpick.variants.expr.operators import EXACT_INTEGERS
 MAX_PROGRAMS = 256
 MAX_PROGRAM_ROWS = 2**23  # each program may hold columns of its own, so a large catalog keeps fewer
 _NO_MEMORY = -2
+_WORDS = frozenset([bool, str, type(None)])
 
 
 class Scorer:
@@ -44,8 +45,10 @@ class Scorer:
 
         self._features = fold(score.features if isinstance(score, Ranker) else [score], checked, exact=False)
         (self._admit,) = fold([admit], checked, exact=True)
-        self._names = sorted(self._admit.refs.union(*(feature.refs for feature in self._features)))
-        self._readers = [evaluator(Ref(name)) for name in self._names]
+        names = sorted(self._admit.refs.union(*(feature.refs for feature in self._features)))
+        self._plain = [name for name in names if not Ref(name).indexed]
+        self._indexed = {name: evaluator(Ref(name)) for name in names if Ref(name).indexed}
+        self._names = [*self._plain, *self._indexed]
         self._search = library.load(build_dir)
         self._packed = PackedRanker(self._ranker)
         self._programs: dict[tuple[object, ...], Program | None] = {}
@@ -55,8 +58,10 @@ class Scorer:
     def best(self, problem: Env) -> int:
         """The admitted row with the highest score, or -1. Ties go to the first, and null scores are last."""
         if self._search:
-            values = [read(problem) for read in self._readers]
-            key = tuple([int if type(v) is int and abs(v) <= EXACT_INTEGERS else _class(v) for v in values])
+            values = list(map(problem.get, self._plain))
+            for read in self._indexed.values():
+                values.append(read(problem))
+            key = _class_of(values)
             try:
                 program = self._programs[key]
             except KeyError:
@@ -89,11 +94,16 @@ class Scorer:
         return program
 
 
-def _class(value: Value) -> object:
-    if value is None or isinstance(value, bool | str):
-        return value
-    # By its text, since Python holds that (1,) == (True,).
-    return int if is_number(value) else (repr(value),)
+def _class_of(values: list[Value]) -> tuple[object, ...]:
+    key: list[object] = []
+    for value in values:
+        if type(value) in _WORDS:
+            key.append(value)
+        elif (type(value) is int and abs(value) <= EXACT_INTEGERS) or is_number(value):  # sizes save a call
+            key.append(float)
+        else:
+            key.append((repr(value),))  # by its text, since Python holds that (1,) == (True,)
+    return tuple(key)
 
 
 def _check_shapes(ranker: Ranker) -> None:
