@@ -13,6 +13,8 @@ from kernelpick.variants.target import Target
 from kernelpick.variants.workload import Workload
 
 OK, WRONG = "ok", "wrong"  # any other status is a failure to compile or to run
+REJECTING = frozenset({WRONG, "hang", "abort", "crash"})  # these rule a variant out on every problem
+COMPILE_ERROR = "compile_error"  # and this on every problem of the family
 
 
 class Space(Protocol):

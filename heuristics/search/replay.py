@@ -1,0 +1,90 @@
+"""Searching a recorded table as if it were a device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelpick.heuristics.model import Metadata
+from kernelpick.heuristics.search.results import key
+from kernelpick.heuristics.search.space import OK, WRONG, Outcome, Visit
+from kernelpick.heuristics.timings import Timings
+from kernelpick.variants.target import Target
+
+
+@dataclass
+class RowBudget:
+    total: float
+    spent: float = 0
+
+    @property
+    def left(self) -> float:
+        return max(self.total - self.spent, 0)
+
+    @property
+    def binary_cost(self) -> float:
+        return 0
+
+
+class Replay:
+    """A `Space` over a table. Which pairs it has is free to see; a time costs one row of `budget`.
+
+    Repeats of a pair count once, at their median. A rejected variant is wrong wherever it has a row.
+    """
+
+    def __init__(self, timings: Timings, target: Target, rows: float, *, spent: float = 0) -> None:
+        self.target = target
+        self.workload = timings.workload
+        self.budget = RowBudget(rows if np.isinf(rows) else int(rows), spent)
+
+        # Problems and variants with no row, such as held-out ones, are no part of the space.
+        problems, variants = np.unique(timings.problem), np.unique(timings.variant)
+        self.problems = _records(timings, "problem", problems)
+        self.families = [0] * len(problems)
+        self._variants = _records(timings, "kernel", variants)
+        self._facts = _records(timings, "compiled", variants)
+        self._columns = {key(variant): column for column, variant in enumerate(self._variants)}
+        self.domains = {
+            name: list(dict.fromkeys(variant[name] for variant in self._variants))
+            for name in timings.variants.columns
+        }
+
+        def cells(table: Timings) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+            return np.searchsorted(problems, table.problem), np.searchsorted(variants, table.variant)
+
+        self._present = np.zeros((len(problems), len(variants)), dtype=bool)
+        self._present[cells(timings)] = True
+        merged = timings.merged()
+        self._times = np.full(self._present.shape, np.nan)
+        self._times[cells(merged)] = merged.time
+
+    def listed(self) -> Sequence[Metadata]:
+        return self._variants
+
+    def holds(self, point: Metadata) -> bool:
+        return key(point) in self._columns
+
+    def applies(self, variants: Sequence[Metadata]) -> NDArray[np.bool_]:
+        columns = np.array([self._columns.get(key(variant), -1) for variant in variants], dtype=np.intp)
+        return np.asarray(self._present[:, columns] & (columns >= 0))
+
+    def measure(self, visits: Sequence[Visit]) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        for problem, variants in visits:
+            for variant in variants:
+                if self.budget.left <= 0:
+                    return outcomes
+                self.budget.spent += 1
+                column = self._columns[key(variant)]
+                time = float(self._times[problem, column])
+                if np.isnan(time):
+                    outcomes.append(Outcome(problem, variant, WRONG, reason="the table rejects it"))
+                else:
+                    outcomes.append(Outcome(problem, variant, OK, time, facts=self._facts[column]))
+        return outcomes
+
+
+def _records(timings: Timings, scope: str, rows: NDArray[np.intp]) -> list[Metadata]:
+    records = timings.records(scope)
+    return [records[row] for row in rows]

@@ -1,0 +1,118 @@
+"""Spending a budget: guided by Optuna and the ranker, at random, or on everything."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from kernelpick.heuristics.search.forecast import Forecast
+from kernelpick.heuristics.search.ledger import Ledger
+from kernelpick.heuristics.search.pool import untried
+from kernelpick.heuristics.search.problems import Problems
+from kernelpick.heuristics.search.scouting import Scout
+from kernelpick.heuristics.search.space import Budget, Measure, Outcome, Space
+from kernelpick.heuristics.search.steering import BINARY_SHARE, steer
+from kernelpick.heuristics.search.study import save
+from kernelpick.variants.errors import InputError
+
+# Shares of the budget
+SCOUTING = 0.15
+SCOUTING_ROUND = 0.03
+STEERING_ROUND = 0.15
+THINKING = 0.09  # of what is spent so far; beyond it a round keeps the ranker that it has
+
+MAX_RANKED = 2048  # variants; in a larger space the ranker sees only those that Optuna chose
+FIRST_PAIRS = 64  # of a random search, before the cost of a row is known
+BATCH = 64  # visits of an exhaustive search, between which failed variants are dropped
+
+
+def search(
+    space: Space,
+    measure: Measure,
+    budget: Budget,
+    *,
+    history: Iterable[Outcome] = (),
+    strategy: Literal["guided", "random"] = "guided",
+    seed: int = 0,
+    study: Path | None = None,
+) -> None:
+    """Call `measure` in rounds, until the budget or the space is spent. No pair is asked for twice.
+
+    `history` holds the outcomes of an earlier run, whose cost `budget.left` already lacks. A budget with an
+    infinite total measures everything. `study` names a journal file to write for optuna-dashboard.
+    """
+    if strategy not in ("guided", "random"):
+        raise InputError(f"there is no search strategy {strategy!r}; use 'guided' or 'random'")
+    if not space.problems:
+        raise InputError("there are no problems to measure; give the sweep at least one")
+    ledger = Ledger(space, measure, history)
+    if math.isinf(budget.total):
+        _exhaustive(ledger, budget)
+    elif strategy == "random":
+        _random(ledger, budget, np.random.default_rng(seed))
+    else:
+        _guided(ledger, budget, seed)
+    if study is not None:
+        save(ledger, study)
+
+
+def _guided(ledger: Ledger, budget: Budget, seed: int) -> None:
+    """The phase follows from the share of the budget that is spent, so a resumed run carries on in it."""
+    rng = np.random.default_rng([seed, int(ledger.rows.sum())])
+    problems, forecast = Problems(ledger, seed), Forecast(ledger)
+    scout = Scout(ledger, problems, budget.binary_cost)
+    total, start = budget.total, budget.left
+    while budget.left > 0 and not scout.finished:
+        if budget.left <= (1 - SCOUTING) * total and ledger.rows.any():
+            break
+        ledger.ask(scout.plan(SCOUTING_ROUND * total, total, rng))
+
+    listed = ledger.space.listed()
+    if listed is not None and len(listed) <= MAX_RANKED:
+        ledger.enrol(listed)
+        scout.finished = True
+    thinking = 0.0
+    while budget.left > 0 and (ledger.open.any() or not scout.finished):
+        if ledger.open.any():
+            left = budget.left
+            if thinking <= THINKING * (start - left) and left > SCOUTING_ROUND * total:
+                forecast.refit(rng)
+            allowance = min(STEERING_ROUND * total, left)
+            binaries = BINARY_SHARE * (total - left + allowance) / (budget.binary_cost or 1e-12)
+            wanted = steer(ledger, problems, forecast, allowance, left, binaries, rng)
+            thinking += left - budget.left  # a budget in rows does not move, which keeps replays repeatable
+            ledger.ask(wanted)
+        if not scout.finished and budget.left > 0:
+            ledger.ask(scout.plan(min(SCOUTING_ROUND * total, budget.left), total, rng))
+
+
+def _random(ledger: Ledger, budget: Budget, rng: np.random.Generator) -> None:
+    """Uniform over the open pairs. A larger space than `MAX_RANKED` is sampled that many at a time."""
+    pool = untried(ledger.space, ledger.variants)
+    fresh = pool.draw(MAX_RANKED, rng)
+    while budget.left > 0 and (fresh or ledger.open.any()):
+        ledger.enrol(fresh)
+        pairs, count = np.flatnonzero(ledger.open), FIRST_PAIRS
+        if ledger.paid.any():
+            count = math.ceil(min(budget.left, budget.total / 2) * ledger.rows.sum() / ledger.paid.sum())
+        wanted: dict[int, list[int]] = {}
+        for pair in rng.choice(pairs, min(count, len(pairs)), replace=False).tolist():
+            problem, variant = divmod(pair, len(ledger.variants))
+            wanted.setdefault(problem, []).append(variant)
+        ledger.ask(wanted)
+        fresh = [] if ledger.open.any() else pool.draw(MAX_RANKED, rng)
+
+
+def _exhaustive(ledger: Ledger, budget: Budget) -> None:
+    listed = ledger.space.listed()
+    if listed is None:
+        raise InputError("the space has too many variants to measure them all; give the sweep a budget")
+    ledger.enrol(listed)
+    # One problem of each family goes alone, as that is where most failures show.
+    firsts = np.unique(ledger.family, return_index=True)[1].tolist()
+    problems = range(len(ledger.family))
+    for batch in (*([first] for first in firsts), *(problems[at : at + BATCH] for at in problems[::BATCH])):
+        if budget.left > 0:
+            ledger.ask({problem: np.flatnonzero(ledger.open[problem]) for problem in batch})
