@@ -18,6 +18,7 @@ ELEMENT_BYTES = 2  # half precision, the usual case
 PARTIAL_BYTES = 4
 SMALLEST_TILE = 16  # a matrix unit's edge; a column of smaller values is a tile only if its name says so
 CONTRACTION_AXES = 3
+PIPELINED_MULTIPLE = 16  # Triton vectorises, and so pipelines, only rows that it knows to be such a multiple
 _DEFAULTS = {"num_warps": 4, "num_stages": 2}
 _TRITON_OPTIONS = {*_DEFAULTS, "num_ctas", "maxnreg", "waves_per_eu", "matrix_instr_nonkdim", "kpack"}
 
@@ -76,7 +77,10 @@ def _launches(
     if len(axes) + 1 >= CONTRACTION_AXES:  # an operand for each pair of axes, as in a matrix product
         edges = op("+", *(axis.tile.expr for axis in axes))
         faces = op("+", *(a.size.expr * b.size.expr for a, b in combinations([*axes, loop], 2)))
-        work = replace(work, load_bytes=ELEMENT_BYTES * edges * tile, flops=2 * area * tile)
+        # An operand's rows run along one of the last two axes. One aligned operand is enough to need buffers.
+        aligned = (op("divisible", axis.size.expr, PIPELINED_MULTIPLE) for axis in (axes[-1], loop))
+        stages = op("if", op("or", *aligned), work.stages, 1)
+        work = replace(work, stages=stages, load_bytes=ELEMENT_BYTES * edges * tile, flops=2 * area * tile)
         elements = _product([*batch, faces])
     else:
         work = replace(work, load_bytes=ELEMENT_BYTES * area * tile)

@@ -17,7 +17,7 @@ LOAD_CYCLES = 800  # the round trip of a load from device memory
 WARP_STEP_CYCLES = 16  # a warp's addresses, masks and barrier in one step
 L2_BYTES_PER_CYCLE = 32  # for one compute unit: half its port, as all of them contend
 SHARED_BYTES_PER_CYCLE = 128
-STAGED_BYTES_PER_CYCLE = 4  # that one warp moves through its registers to LDS, when loads are not vectorised
+STAGED_BYTES_PER_CYCLE = 4  # that one warp moves through its registers, when loads are not vectorised
 BASE_REGISTERS = 48  # of a thread, for addresses and indices
 GENERAL_REGISTERS = 256  # CDNA has as many again, but only matrix instructions can use those
 MATRIX_TILE = {"amd": 32 * 32, "nvidia": 16 * 8}  # the accumulators of one warp's matrix instruction
@@ -37,13 +37,14 @@ def estimate(workload: Workload, target: Target) -> Expr:
 
 def shared_bytes(work: Work, target: Target) -> Expr:
     """The shared memory (LDS) of one program: a step's loads for each buffer of its pipeline."""
-    return work.load_bytes * op("max", work.stages - 1 if _is_staged(target) else work.stages, 1)
+    buffers = work.stages - 1 if target.vendor == "amd" else work.stages  # AMD's newest is in registers
+    return work.load_bytes * op("max", buffers, 1)
 
 
 def registers(work: Work, target: Target) -> Expr:
     """The 32-bit registers of one thread."""
-    # Staged operands are held twice: on their way to LDS, and as the fragments read back from it.
-    held = work.accumulators + work.load_bytes / 2 if _is_staged(target) else work.accumulators
+    # Operands are held as fragments for the matrix unit, and staged ones also on their way to shared memory.
+    held = work.accumulators + work.load_bytes * (1 + _is_staged(work, target)) / 4
     return held / (work.warps * target.warp_size) + BASE_REGISTERS
 
 
@@ -55,9 +56,9 @@ def occupancy(work: Work, target: Target) -> Expr:
     return op("max", op("//", op("min", by_shared, by_warps), 1), 1)
 
 
-def _is_staged(target: Target) -> bool:
-    """Whether loads reach shared memory through registers, and not by an asynchronous copy."""
-    return target.vendor == "amd"
+def _is_staged(work: Work, target: Target) -> Expr:
+    """Whether loads pass through registers. Only NVIDIA's pipelined loops copy straight to shared memory."""
+    return Lit(True) if target.vendor == "amd" else op("<", work.stages, 2)
 
 
 def _completed(work: Work) -> Work:
@@ -96,11 +97,10 @@ def _step_cycles(work: Work, target: Target) -> Expr:
 
 def _wait_cycles(work: Work, target: Target) -> Expr:
     """How long a program waits for its loads in one step. The programs of a wave wait together."""
-    if not _is_staged(target):
-        return LOAD_CYCLES / op("max", work.stages - 1, 1)
-    # Registers hold one step's loads, so a third stage hides nothing more.
-    latency = op("if", op(">", work.stages, 1), LOAD_CYCLES / 2, LOAD_CYCLES)
-    return latency + work.load_bytes / (work.warps * STAGED_BYTES_PER_CYCLE)
+    # AMD's registers hold one step's loads, so a third stage hides nothing more.
+    overlapped = op("min", work.stages, 2) if target.vendor == "amd" else work.stages - 1
+    staging = _is_staged(work, target) * work.load_bytes / (work.warps * STAGED_BYTES_PER_CYCLE)
+    return LOAD_CYCLES / op("max", overlapped, 1) + staging
 
 
 def _memory_seconds(work: Work, target: Target) -> Expr:

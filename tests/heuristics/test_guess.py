@@ -33,7 +33,7 @@ def facts(work, problem, variant):
 def test_three_tiles_make_a_matrix_product(sizes, tiles, order):
     sizes, tiles = sizes.split(), tiles.split()
     (work,) = guess_workload(dict.fromkeys(sizes, SIZES), {tiles[place]: TILES for place in order})
-    problem, variant = dict(zip(sizes, [100, 200, 1000], strict=True)), dict(zip(tiles, TILES, strict=True))
+    problem, variant = dict(zip(sizes, [100, 200, 1008], strict=True)), dict(zip(tiles, TILES, strict=True))
     assert facts(work, problem, variant) == {
         "when": True,
         "programs": 7 * 4,
@@ -44,7 +44,7 @@ def test_three_tiles_make_a_matrix_product(sizes, tiles, order):
         "flops": 2 * 16 * 64 * 128,
         "store_bytes": 2 * 16 * 64,
         "accumulators": 16 * 64,
-        "unique_bytes": 2 * (100 * 200 + 100 * 1000 + 200 * 1000),
+        "unique_bytes": 2 * (100 * 200 + 100 * 1008 + 200 * 1008),
     }
 
 
@@ -60,7 +60,15 @@ def test_other_columns_are_not_taken_for_tiles():
     (work,) = guess_workload(problem, variant)
     assert work.programs.refs == {"problem.batch", "problem.M", "problem.N", "kernel.TM", "kernel.TN"}
     assert work.steps.refs == {"problem.K", "kernel.TK"}
-    assert (work.warps.refs, work.stages.refs) == ({"kernel.num_warps"}, {"kernel.num_stages"})
+    assert work.warps.refs == {"kernel.num_warps"}
+
+
+@pytest.mark.parametrize(("n", "k", "stages"), [(64, 64, 3), (65, 64, 3), (64, 65, 3), (65, 65, 1)])
+def test_a_product_with_no_aligned_operand_is_not_pipelined(n, k, stages):
+    (work,) = guess_workload(
+        dict.fromkeys("mnk", SIZES), dict.fromkeys("abc", TILES) | {"num_stages": [2, 3]}
+    )
+    assert facts(work, {"m": 64, "n": n, "k": k}, {"num_stages": 3})["stages"] == stages
 
 
 def test_a_split_names_the_loop_and_adds_a_launch():

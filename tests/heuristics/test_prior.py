@@ -77,6 +77,13 @@ def test_overflow_demotes_without_rejecting():
     assert seconds(H100, **work, accumulators=32768) > 10 * seconds(H100, **work, accumulators=16384)
 
 
+def test_unpipelined_loads_on_nvidia_take_registers_and_time():
+    work = Work(warps=Lit(4), load_bytes=Lit(65536))
+    assert [evaluate(prior.registers(replace(work, stages=Lit(n)), H100), {}) for n in (1, 2)] == [304, 176]
+    facts = {"programs": 1, "steps": 100, "load_bytes": 32768}
+    assert seconds(H100, **facts, stages=1) > 1.5 * seconds(H100, **facts, stages=2)
+
+
 def test_one_program_more_than_a_wave_costs_a_second():
     work = {"steps": 1000, "load_bytes": 32768, "flops": 2**21, "stages": 4, "accumulators": 16384}
     assert seconds(H100, **work, programs=133) == pytest.approx(

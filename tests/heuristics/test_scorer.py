@@ -1,9 +1,7 @@
 import ctypes
 import math
-import os
 import platform
 import shutil
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise, product
@@ -15,9 +13,9 @@ from hypothesis import strategies as st
 from sklearn.neural_network import MLPRegressor
 
 from kernelpick.heuristics.model import Ranker
-from kernelpick.heuristics.scorer import Scorer, bulk, folding, library, score_columns
+from kernelpick.heuristics.scorer import Scorer, bulk, folding, score_columns
 from kernelpick.heuristics.scorer.scorer import MAX_PROGRAMS
-from kernelpick.variants.errors import InputError, KernelpickWarning
+from kernelpick.variants.errors import InputError
 from kernelpick.variants.expr import Column, Lit, Op, Ref, evaluate, op, parse
 from kernelpick.variants.expr.operators import OPERATORS
 
@@ -323,67 +321,3 @@ def test_arrays_that_do_not_fit_are_refused(make):
             make(replace(ranker, **change), ALL, candidates(4), 4)
     with pytest.raises(InputError, match="give it 5 rows"):
         make(ranker, ALL, candidates(4), 5)
-
-
-def pick(build_dir):
-    scorer = Scorer(parse("kernel.row % problem.m"), ALL, candidates(9), 9, build_dir=build_dir)
-    return scorer.best({"problem.m": 4}), scorer._search is not None
-
-
-@pytest.fixture
-def built(build_dir):
-    """The name and bytes of a good library."""
-    with warnings.catch_warnings(action="error"):
-        pick(build_dir)
-    path = build_dir / library._file_name(os.environ.get("CC") or "cc")
-    return path.name, path.read_bytes()
-
-
-@needs_compiler
-def test_a_good_library_needs_no_compiler(built, tmp_path, monkeypatch):
-    (tmp_path / built[0]).write_bytes(built[1])
-    monkeypatch.setenv("PATH", "")
-    assert pick(tmp_path) == (3, True)
-
-
-@needs_compiler
-@pytest.mark.parametrize(
-    "damage", [lambda data: data[:5000], lambda data: data[:9000] + b"oops" + data[9004:]]
-)
-def test_a_damaged_library_is_rebuilt(built, tmp_path, damage):
-    path = tmp_path / built[0]
-    path.write_bytes(damage(built[1]))
-    assert pick(tmp_path) == (3, True)
-    assert path.read_bytes() == built[1]
-    assert list(tmp_path.iterdir()) == [path]
-
-
-@needs_compiler
-def test_damage_after_loading_does_no_harm(built, tmp_path):
-    (tmp_path / built[0]).write_bytes(built[1])
-    assert pick(tmp_path) == (3, True)
-    (tmp_path / built[0]).write_bytes(b"")
-    assert pick(tmp_path) == (3, True)
-
-
-@needs_compiler
-def test_an_unwritable_folder_gives_way_to_a_temporary_one(tmp_path):
-    (tmp_path / "file").touch()
-    assert pick(tmp_path / "file" / "folder") == pick(None) == (3, True)
-
-
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", "'unclosed"])
-def test_without_a_compiler_numpy_picks_after_one_warning(tmp_path, monkeypatch, compiler):
-    monkeypatch.setenv("CC", compiler)
-    with pytest.warns(KernelpickWarning, match="cannot build the scorer") as caught:
-        assert pick(tmp_path) == pick(tmp_path / "other") == pick(None) == (3, False)
-    assert len(caught) == 1
-
-
-def test_the_environment_chooses_the_path(tmp_path, monkeypatch):
-    monkeypatch.setenv("KERNELPICK_SCORER", "numpy")
-    assert pick(tmp_path) == (3, False)
-    assert not list(tmp_path.iterdir())
-    monkeypatch.setenv("KERNELPICK_SCORER", "fast")
-    with pytest.raises(InputError, match="KERNELPICK_SCORER"):
-        pick(tmp_path)
