@@ -1,10 +1,12 @@
 """Planning a round from the ranker's forecast: which problems, how many rows of each, and which variants."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kernelpick.heuristics.search.forecast import Forecast
 from kernelpick.heuristics.search.ledger import Doubles, Ledger, Round
 from kernelpick.heuristics.search.problems import Problems
+from kernelpick.heuristics.search.space import Budget
 from kernelpick.heuristics.timings import Rows
 
 THRIFT = 0.6  # a problem's rows go as its cost to the minus this
@@ -15,39 +17,51 @@ WILD_SHARE = 0.15  # of rows, taken at random so that the ranker learns what is 
 BINARY_SHARE = 0.22  # of the budget, for compiling
 
 
-def steer(
-    ledger: Ledger,
-    problems: Problems,
-    forecast: Forecast,
-    allowance: float,
-    left: float,
-    binaries: float,
-    rng: np.random.Generator,
-) -> Round:
-    """Visits that cost about `allowance` of what is `left`, and bring the binaries up to `binaries`."""
-    chosen, sizes = _visits(ledger, problems, allowance, left)
-    promise = forecast.promise(chosen)
-    promise += JITTER * rng.standard_normal(promise.shape)
-    weights = np.sqrt(np.bincount(ledger.family))
-    for family in np.unique(ledger.family[chosen]):
-        own = ledger.family[chosen] == family
-        limit = binaries * weights[family] / weights.sum()
-        promise[own] = _affordable(promise[own], sizes[own], ledger.built[family], limit)
-    return {
-        problem: _variants(scores, size, rng)
-        for problem, scores, size in zip(chosen.tolist(), promise, sizes, strict=True)
-    }
+class Steering:
+    """`led` is each problem's rows that a ranker chose. A scout's rows seldom hold its leaders."""
 
+    def __init__(self, ledger: Ledger, problems: Problems, budget: Budget, led: Doubles) -> None:
+        self._ledger = ledger
+        self._problems = problems
+        self._budget = budget
+        self._led = led
 
-def _visits(ledger: Ledger, problems: Problems, allowance: float, left: float) -> tuple[Rows, Rows]:
-    """The problems that are furthest from their quota of the whole budget, and the rows to give each."""
-    costs, room = problems.costs(), ledger.open.sum(axis=1)
-    quota = _quotas(costs, ledger.rows, room, left)
-    sizes = np.minimum(np.maximum(np.ceil(quota / VISITS), LEAST_VISIT), room).astype(np.intp)
-    order = problems.order[room[problems.order] > 0]
-    order = order[np.argsort(np.round(VISITS * ledger.rows[order] / quota[order]), kind="stable")]
-    chosen = order[: 1 + np.searchsorted(np.cumsum((sizes * costs)[order]), allowance)]
-    return chosen, sizes[chosen]
+    def plan(self, forecast: Forecast, allowance: float, rng: np.random.Generator) -> Round:
+        """Visits whose rows cost about `allowance`."""
+        ledger, costs = self._ledger, self._problems.costs()
+        chosen, sizes = self._visits(costs, allowance)
+        promise = forecast.promise(chosen)
+        promise += JITTER * rng.standard_normal(promise.shape)
+        if self._budget.binary_cost > 0:
+            binaries = self._binaries(costs, allowance)
+            for family in np.unique(ledger.family[chosen]):
+                own = ledger.family[chosen] == family
+                promise[own] = _affordable(promise[own], ledger.built[family], binaries[family])
+        variants = [_variants(scores, size, rng) for scores, size in zip(promise, sizes, strict=True)]
+        self._led[chosen] += list(map(len, variants))
+        return dict(zip(chosen.tolist(), variants, strict=True))
+
+    def _visits(self, costs: Doubles, allowance: float) -> tuple[Rows, Rows]:
+        """The problems that are furthest from their quota of the whole budget, and the rows to give each."""
+        order, room = self._problems.order, self._ledger.open.sum(axis=1)
+        quota = _quotas(costs, self._led, room, self._budget.left)
+        sizes = np.minimum(np.maximum(np.ceil(quota / VISITS), LEAST_VISIT), room).astype(np.intp)
+        order = order[room[order] > 0]
+        order = order[np.argsort(np.round(VISITS * self._led[order] / quota[order]), kind="stable")]
+        chosen = order[: 1 + np.searchsorted(np.cumsum((sizes * costs)[order]), allowance)]
+        return chosen, sizes[chosen]
+
+    def _binaries(self, costs: Doubles, allowance: float) -> Rows:
+        """How many new variants each family may compile in this round."""
+        ledger, budget = self._ledger, self._budget
+        weights = np.sqrt(np.bincount(ledger.family))
+        weights /= weights.sum()
+        due = BINARY_SHARE * (budget.total - budget.left + allowance) * weights
+        due -= budget.binary_cost * ledger.built.sum(axis=1)
+        # What the rows of existing binaries cannot use up goes to more binaries.
+        usable = (ledger.open & ledger.built[ledger.family]).sum(axis=1) @ costs
+        surplus = np.clip(budget.left - usable, 0, allowance) * weights
+        return np.asarray(np.maximum(due, surplus) // budget.binary_cost, dtype=np.intp)
 
 
 def _quotas(costs: Doubles, rows: Doubles, room: Rows, left: float) -> Doubles:
@@ -58,18 +72,15 @@ def _quotas(costs: Doubles, rows: Doubles, room: Rows, left: float) -> Doubles:
     return np.asarray(levels[min(int(np.searchsorted(spending, left)), len(levels) - 1)] * shape)
 
 
-def _affordable(promise: Doubles, sizes: Rows, built: np.ndarray, limit: float) -> Doubles:
-    """One family's promise, without the unbuilt variants that its visits want least."""
-    if limit >= len(built):
-        return promise
+def _affordable(promise: Doubles, built: NDArray[np.bool_], new: int) -> Doubles:
+    """One family's promise, with only the `new` unbuilt variants that its visits want most."""
+    is_open = np.isfinite(promise)
+    if not is_open[:, built].any():
+        new = max(new, LEAST_VISIT)
     place = np.argsort(np.argsort(-promise, axis=1), axis=1)
-    demand = (np.isfinite(promise) / (1 + place) ** 1.5).sum(axis=0)
+    demand = (is_open / (1 + place) ** 1.5).sum(axis=0)
     unbuilt = np.flatnonzero(~built)
-    unbuilt = unbuilt[np.argsort(-demand[unbuilt], kind="stable")]
-    # A family with nothing left to measure gets enough for a visit, whatever the limit.
-    spare = np.isfinite(promise[:, built]).sum(axis=1).max()
-    allowed = max(int(limit - built.sum()), LEAST_VISIT - int(spare), 0)
-    promise[:, unbuilt[allowed:]] = -np.inf
+    promise[:, unbuilt[np.argsort(-demand[unbuilt], kind="stable")[new:]]] = -np.inf
     return promise
 
 

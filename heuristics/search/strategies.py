@@ -1,19 +1,19 @@
 """Spending a budget: guided by Optuna and the ranker, at random, or on everything."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from kernelpick.heuristics.search.forecast import Forecast
-from kernelpick.heuristics.search.ledger import Ledger
+from kernelpick.heuristics.search.ledger import Doubles, Ledger
 from kernelpick.heuristics.search.pool import untried
 from kernelpick.heuristics.search.problems import Problems
 from kernelpick.heuristics.search.scouting import Scout
 from kernelpick.heuristics.search.space import Budget, Measure, Outcome, Space
-from kernelpick.heuristics.search.steering import BINARY_SHARE, steer
+from kernelpick.heuristics.search.steering import Steering
 from kernelpick.heuristics.search.study import save
 from kernelpick.variants.errors import InputError
 
@@ -33,15 +33,15 @@ def search(
     measure: Measure,
     budget: Budget,
     *,
-    history: Iterable[Outcome] = (),
+    history: Sequence[Outcome] = (),
     strategy: Literal["guided", "random"] = "guided",
     seed: int = 0,
     study: Path | None = None,
 ) -> None:
     """Call `measure` in rounds, until the budget or the space is spent. No pair is asked for twice.
 
-    `history` holds the outcomes of an earlier run, whose cost `budget.left` already lacks. A budget with an
-    infinite total measures everything. `study` names a journal file to write for optuna-dashboard.
+    `history` holds the outcomes of an earlier run, in order, whose cost `budget.left` already lacks. A budget
+    with an infinite total measures everything. `study` names a journal file to write for optuna-dashboard.
     """
     if strategy not in ("guided", "random"):
         raise InputError(f"there is no search strategy {strategy!r}; use 'guided' or 'random'")
@@ -53,17 +53,18 @@ def search(
     elif strategy == "random":
         _random(ledger, budget, np.random.default_rng(seed))
     else:
-        _guided(ledger, budget, seed)
+        _guided(ledger, history, budget, seed)
     if study is not None:
         save(ledger, study)
 
 
-def _guided(ledger: Ledger, budget: Budget, seed: int) -> None:
+def _guided(ledger: Ledger, history: Sequence[Outcome], budget: Budget, seed: int) -> None:
     """The phase follows from the share of the budget that is spent, so a resumed run carries on in it."""
     rng = np.random.default_rng([seed, int(ledger.rows.sum())])
     problems, forecast = Problems(ledger, seed), Forecast(ledger)
     scout = Scout(ledger, problems, budget.binary_cost)
     total, start = budget.total, budget.left
+    steering = Steering(ledger, problems, budget, _steered_rows(history, len(ledger.family), budget))
     while budget.left > 0 and not scout.finished:
         if budget.left <= (1 - SCOUTING) * total and ledger.rows.any():
             break
@@ -79,13 +80,20 @@ def _guided(ledger: Ledger, budget: Budget, seed: int) -> None:
             left = budget.left
             if thinking <= THINKING * (start - left) and left > SCOUTING_ROUND * total:
                 forecast.refit(rng)
-            allowance = min(STEERING_ROUND * total, left)
-            binaries = BINARY_SHARE * (total - left + allowance) / (budget.binary_cost or 1e-12)
-            wanted = steer(ledger, problems, forecast, allowance, left, binaries, rng)
+            wanted = steering.plan(forecast, min(STEERING_ROUND * total, left), rng)
             thinking += left - budget.left  # a budget in rows does not move, which keeps replays repeatable
             ledger.ask(wanted)
         if not scout.finished and budget.left > 0:
             ledger.ask(scout.plan(min(SCOUTING_ROUND * total, budget.left), total, rng))
+
+
+def _steered_rows(history: Sequence[Outcome], problems: int, budget: Budget) -> Doubles:
+    """Each problem's rows from after the scouting, judged by where they lie in what was spent."""
+    rows, paid = np.zeros(problems), np.cumsum([outcome.cost for outcome in history])
+    if history:
+        late = paid * (budget.total - budget.left) > SCOUTING * budget.total * paid[-1]
+        np.add.at(rows, [outcome.problem for outcome in history], late)
+    return rows
 
 
 def _random(ledger: Ledger, budget: Budget, rng: np.random.Generator) -> None:
