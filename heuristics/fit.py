@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kernelpick.heuristics.distillation import distil
 from kernelpick.heuristics.features import derive_features
 from kernelpick.heuristics.model import Model
 from kernelpick.heuristics.shortlist import choose_shortlist
@@ -14,6 +15,8 @@ from kernelpick.variants.expr import Expr, Lit, Ref, op
 from kernelpick.variants.target import Target
 
 LEAST_PROBLEMS = 3
+TEACHER = Effort(networks=5, layers=(64, 64), rounds=30, rows=50_000, decay=0.005)
+STUDENT = Effort(networks=1, layers=(60, 60), rounds=40, rows=100_000, decay=1e-4)
 
 
 def fit(timings: Timings, target: Target, *, seed: int = 0) -> Model:
@@ -21,9 +24,9 @@ def fit(timings: Timings, target: Target, *, seed: int = 0) -> Model:
     timings = timings.merged()
     _check(timings)
     features = derive_features(timings, target, seed=seed)
-    rows = int(np.clip(len(timings.time), 2000, 60_000))
-    ranker = train(features, timings, target, Effort(1, (56, 56), 40, rows), seed=seed)
-    chosen = choose_shortlist(timings, ranker, target)
+    teacher = train(features, timings, target, TEACHER, seed=seed)
+    chosen = choose_shortlist(timings, teacher, target)
+    ranker = distil(teacher, timings, target, chosen, STUDENT, seed=seed)
     variants, facts = timings.records("kernel"), timings.records("compiled")
     return Model(
         target=target,

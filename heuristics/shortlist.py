@@ -1,5 +1,7 @@
 """Stage one: the few variants that, between them, are nearly the best on every training problem."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,43 +11,48 @@ from kernelpick.heuristics.training import predict
 from kernelpick.variants.target import Target
 
 MAX_SHORTLIST = 64
-MAX_CONTENDERS = 800
+MAX_CONTENDERS = 700
 MAX_PROBLEMS = 1500
-DOUBT = 0.95  # an estimated efficiency counts for this much of a measured one
 FLOOR = 0.05  # the efficiency of a problem that no chosen variant covers
+UNPROVEN = 0.8  # that of a problem which chosen variants cover by estimates alone
 
 
 def choose_shortlist(timings: Timings, ranker: Ranker, target: Target) -> Rows:
     """Rows of `timings.variants`, the most useful first. The timings must be merged."""
-    problems = np.unique(timings.problem)
-    problems = problems[:: -(-len(problems) // MAX_PROBLEMS)]
-    merit = np.bincount(timings.variant, timings.efficiency**8)
-    measured = np.unique(timings.variant)
-    variants = np.sort(measured[np.argsort(-merit[measured], kind="stable")[:MAX_CONTENDERS]])
+    problems, variants = np.unique(timings.problem), np.unique(timings.variant)
+    problems = problems[:: math.ceil(len(problems) / MAX_PROBLEMS)]
+    merit = np.bincount(timings.variant, timings.efficiency**8)[variants]
+    variants = np.sort(variants[np.argsort(-merit, kind="stable")[:MAX_CONTENDERS]])
 
-    table = np.zeros((len(problems), len(variants)))
+    measured = np.zeros((len(problems), len(variants)))
     inside = np.isin(timings.problem, problems) & np.isin(timings.variant, variants)
-    cells = (
-        np.searchsorted(problems, timings.problem[inside]),
-        np.searchsorted(variants, timings.variant[inside]),
+    row, column = (
+        problems.searchsorted(timings.problem[inside]),
+        variants.searchsorted(timings.variant[inside]),
     )
-    table[cells] = timings.efficiency[inside]
+    measured[row, column] = timings.efficiency[inside]
+    pairs = np.repeat(problems, len(variants)), np.tile(variants, len(problems))
+    estimated = predict(ranker, timings, target, *pairs).mean(axis=0).reshape(measured.shape)
 
-    # In a mostly full table a gap means that the variant cannot run there. In a sparse one it was not tried.
-    row, column = np.nonzero(table == 0)
-    if len(row) > table.size / 2:
-        estimates = predict(ranker, timings, target, problems[row], variants[column]).mean(axis=0)
-        table[row, column] = DOUBT * np.minimum(estimates, 1)
-    return variants[_cover(np.log(np.maximum(table, FLOOR)))]
+    # The estimate tempers a lucky timing.
+    known = np.sqrt(measured * estimated)
+    if np.count_nonzero(measured) > measured.size / 2:
+        return variants[_cover(np.maximum(known, FLOOR))]
+    # In a sparse table most gaps were never tried, so estimates fill them. But some gaps cannot run, so each
+    # problem counts a second time, when only a measured leader can cover it.
+    filled = np.where(measured > 0, known, estimated)
+    return variants[_cover(np.vstack([np.maximum(filled, FLOOR), np.maximum(measured, UNPROVEN)]))]
 
 
-def _cover(worth: NDArray[np.float64]) -> list[int]:
-    """Greedily, the columns that most raise the sum of each row's best."""
+def _cover(efficiency: NDArray[np.float64]) -> list[int]:
+    """Greedily, the columns that most raise the geometric mean of each row's best."""
+    worth = np.log(efficiency)
     chosen: list[int] = []
-    best = np.full((len(worth), 1), np.log(FLOOR))
+    best = worth.min(axis=1, keepdims=True)
+    # This orders the variants that no longer improve any problem. They serve as fallbacks.
+    overall = 1e-9 * worth.mean(axis=0)
     for _ in range(min(MAX_SHORTLIST, worth.shape[1])):
-        # The second term only orders the variants that no longer improve any problem.
-        gain = np.maximum(worth - best, 0).sum(axis=0) + 1e-9 * worth.mean(axis=0)
+        gain = np.maximum(worth - best, 0).sum(axis=0) + overall
         gain[chosen] = -np.inf
         chosen.append(int(gain.argmax()))
         best = np.maximum(best, worth[:, chosen[-1:]])
