@@ -2,9 +2,8 @@
 
 import json
 import os
-import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -21,6 +20,7 @@ from kernelpick.variants.target import Target
 from kernelpick.variants.template import Source
 
 FORMAT = 1  # of an entry; part of every key
+_WORKER_ENV = {"TRITON_INTERPRET": "0", "OPENBLAS_NUM_THREADS": "1"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ class Compiler:
         self.cache = cache
         self.timeout = timeout
         self._known: dict[Request, Binary | str] = {}  # a string is the reason for a failure
-        self._idle: dict[int, queue.LifoQueue[Worker]] = {}  # by process: a fork cannot use its parent's
+        # Whether each worker is busy, by process: a forked child cannot use its parent's.
+        self._workers: dict[int, dict[Worker, bool]] = {}
         self._guard = threading.Lock()
 
     def get(self, request: Request, target: Target) -> Compiled:
@@ -55,16 +56,10 @@ class Compiler:
                 raise CompileError(f"{request.source.entry} needs {needed:,} {what}; {target} has {limit:,}")
         return Compiled(result, cached)
 
-    def offer(self, request: Request, binary: Binary) -> None:
-        """Take a binary that was compiled elsewhere."""
-        self._known[request] = binary
-
-    def close(self) -> None:
-        """End the idle workers. Later requests start new ones."""
-        with self._guard:
-            idle = self._idle.pop(os.getpid(), None)
-        while idle and not idle.empty():
-            idle.get().close()
+    def interrupt(self) -> None:
+        """End every worker, busy or not. Later requests start new ones."""
+        for worker in self._workers.get(os.getpid(), {}).copy():
+            worker.kill()
 
     def _fetch(self, request: Request) -> tuple[Binary | str, bool]:
         key = cache_key(request)
@@ -84,7 +79,7 @@ class Compiler:
         """The binary or the reason why there is none, and whether another try would give the same."""
         try:
             with self._worker() as worker:
-                reply = worker.call(compile_here, pack_request(request), timeout=self.timeout)
+                reply = worker.call(f"{__name__}:compile_here", pack_request(request), timeout=self.timeout)
         except WorkerError as error:
             return str(error), False
         return reply if isinstance(reply, str) else Binary(**reply), True
@@ -92,14 +87,13 @@ class Compiler:
     @contextmanager
     def _worker(self) -> Iterator[Worker]:
         with self._guard:
-            idle = self._idle.setdefault(os.getpid(), queue.LifoQueue())
-            worker = (
-                Worker({"TRITON_INTERPRET": "0", "OPENBLAS_NUM_THREADS": "1"}) if idle.empty() else idle.get()
-            )
+            workers = self._workers.setdefault(os.getpid(), {})
+            worker = next((each for each, busy in workers.items() if not busy), None) or Worker(_WORKER_ENV)
+            workers[worker] = True
         try:
             yield worker
         finally:
-            idle.put(worker)
+            workers[worker] = False
 
 
 def cache_key(request: Request) -> str:
@@ -114,6 +108,11 @@ def pack_request(request: Request) -> list[Any]:
     return [source.kind, str(source.folder), str(source.path), source.entry, *request[1:]]
 
 
+def unpack_request(packed: Sequence[Any]) -> Request:
+    kind, folder, path, entry, arch, warp_size, code, spec = packed
+    return Request(_source(kind, folder, path, entry, code), arch, warp_size, code, spec)
+
+
 @cache
 def _source(kind: str, folder: str, path: str, entry: str, code: str) -> Source:
     """One object for each version of the code, so that a worker reads the file again after an edit."""
@@ -122,10 +121,9 @@ def _source(kind: str, folder: str, path: str, entry: str, code: str) -> Source:
 
 def compile_here(packed: list[Any]) -> dict[str, Any] | str:
     """A worker's job. Returns the binary, or why the compiler refused; a passing fault raises."""
-    kind, folder, path, entry, arch, warp_size, code, spec = packed
-    request = Request(_source(kind, folder, path, entry, code), arch, warp_size, code, spec)
+    request = unpack_request(packed)
     try:
-        return asdict(backend(kind).compile(request))
+        return asdict(backend(request.source.kind).compile(request))
     except (InputError, OSError, MemoryError):
         raise
     except Exception as error:

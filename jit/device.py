@@ -35,13 +35,21 @@ def interpreting() -> bool:
 
 
 def current_device() -> Device | None:
+    return _finder()()
+
+
+@cache
+def _finder() -> Callable[[], Device | None]:
+    """Whether there is a GPU is asked once, since that takes longer than a pick."""
     if find_spec("torch") is None:
-        return None
+        return lambda: None
     import torch
 
     if interpreting():
-        return device_of(torch.device("cpu"))
-    return device_of(torch.device("cuda", torch.cuda.current_device())) if torch.cuda.is_available() else None
+        return lambda: device_of(torch.device("cpu"))
+    if torch.cuda.is_available():
+        return lambda: device_of(torch.device("cuda", torch.cuda.current_device()))
+    return lambda: None
 
 
 @cache
@@ -49,7 +57,7 @@ def device_of(handle: Any) -> Device:
     import torch
 
     if interpreting():
-        return Device(handle, INTERPRETER, TARGETS["h100"], INTERPRETER, int)
+        return Device(handle, INTERPRETER, TARGETS["h100"], f"{INTERPRETER}-{os.getpid()}", int)
     if handle.type != "cuda":
         raise InputError(
             f"the tensors are on {handle}; move them to a GPU, or set TRITON_INTERPRET=1 to run on the CPU"

@@ -1,13 +1,13 @@
 """Turning a program into one function that launches it, with everything but the addresses worked out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
 from kernelpick.jit.backend import Binary, Kernel, Request, backend
 from kernelpick.jit.device import Device
-from kernelpick.jit.program import Program
+from kernelpick.jit.program import Step
 from kernelpick.variants.dispatch import Buffer
 from kernelpick.variants.dtypes import DTYPES
 
@@ -23,12 +23,13 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def make_launcher(program: Program, binaries: Sequence[Binary], device: Device) -> Launcher:
-    """`binaries` has one for each step, or none for the interpreter."""
-    order = list(program.problem.signature.tensors)
+def make_launcher(
+    steps: Sequence[Step], order: Sequence[str], binaries: Mapping[Request, Binary], device: Device
+) -> Launcher:
+    """`order` names the engine's tensors. The interpreter needs no binaries."""
     calls = []
-    for index, step in enumerate(program.steps):
-        kernel = _kernel(step.request, binaries[index] if binaries else None, device)
+    for step in steps:
+        kernel = _kernel(step.request, binaries, device)
         run, args, stream_place = kernel.bind(step.grid)
         buffers = [(len(args) + place, arg) for place, arg in enumerate(step.args) if isinstance(arg, Buffer)]
         given = [(place, order.index(buffer.name)) for place, buffer in buffers if buffer.offset is None]
@@ -63,12 +64,11 @@ def make_launcher(program: Program, binaries: Sequence[Binary], device: Device) 
     return interpret if device.interpreted else launch
 
 
-def _kernel(request: Request, binary: Binary | None, device: Device) -> Kernel:
+def _kernel(request: Request, binaries: Mapping[Request, Binary], device: Device) -> Kernel:
+    if device.interpreted:
+        return backend(request.source.kind).interpret(request)
     key = (request, device)
     if key not in _kernels:
-        chosen = backend(request.source.kind)
-        if binary is None:
-            return chosen.interpret(request)
         with torch.cuda.device(device.handle):
-            _kernels.setdefault(key, chosen.load(request, binary))
+            _kernels.setdefault(key, backend(request.source.kind).load(request, binaries[request]))
     return _kernels[key]

@@ -5,25 +5,26 @@ from typing import Any
 
 import torch
 
-from kernelpick.jit.backend import Binary
+from kernelpick.jit.backend import Binary, Request
 from kernelpick.jit.device import Device
 from kernelpick.jit.launcher import make_launcher, torch_dtype
 from kernelpick.jit.program import Program
+from kernelpick.jit.tensors import arrange, check_tensor
 from kernelpick.variants.dtypes import DTYPES
-from kernelpick.variants.errors import InputError, suggest
-from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE, Layout, Signature
+from kernelpick.variants.errors import InputError
+from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE, Layout
 
 
 class Plan:
     """Call it to launch with checks, or use `launch` for none. It may be shared between threads."""
 
-    def __init__(self, program: Program, binaries: Sequence[Binary], device: Device) -> None:
+    def __init__(self, program: Program, binaries: Mapping[Request, Binary], device: Device) -> None:
         self.variant = program.variant
         self.problem = program.problem
         self.workspace_bytes = program.workspace_bytes
         self._device = device
-        self._launcher = make_launcher(program, binaries, device)
         self._signature = signature = program.problem.signature
+        self._launcher = make_launcher(program.steps, list(signature.tensors), binaries, device)
         self._amd = program.target.vendor == "amd"
         self._switches = not device.interpreted and torch.cuda.device_count() > 1
         layouts = program.problem.layouts
@@ -34,6 +35,7 @@ class Plan:
         specs = list(signature.tensors.values())
         self._results = [place for place, spec in enumerate(specs) if spec.written and spec.name in layouts]
         self._pure_outputs = [place for place in self._results if not specs[place].read]
+        self._needed = [place for place, spec in enumerate(specs) if spec.read and spec.name in layouts]
 
     def launch(self, *tensors: Any, workspace: torch.Tensor | None = None) -> None:
         """Launch on the current stream, with no checks and no allocation.
@@ -50,20 +52,22 @@ class Plan:
         """
         tensors = arrange(self._signature, args, named)
         for place, tensor in enumerate(tensors):
-            if tensor is not None or place not in self._pure_outputs:
+            if tensor is not None:
                 self._check(tensor, *self._wanted[place])
+        if workspace is not None:
+            self._check_workspace(workspace)
+        return self._run(tensors, workspace)
+
+    def _run(self, tensors: list[Any], workspace: torch.Tensor | None) -> Any:
+        """Allocate what is missing and launch, for a caller that knows that the given tensors fit."""
+        handle = self._device.handle
+        for place in self._needed:
+            if tensors[place] is None:
+                raise InputError(f"{self._wanted[place][0]} must be a tensor, not None")
         for place in self._pure_outputs:
             if tensors[place] is not None:
                 self._check_apart(place, tensors)
-        if workspace is not None:
-            self._check_workspace(workspace)
-        return self.run(tensors, workspace)
-
-    def run(self, tensors: list[Any], workspace: torch.Tensor | None = None) -> Any:
-        """Allocate what is missing and launch, for a caller that knows that the tensors fit."""
-        handle = self._device.handle
-        for place in self._pure_outputs:
-            if tensors[place] is None:
+            else:
                 _, layout, dtype = self._wanted[place]
                 assert layout
                 tensors[place] = torch.empty_strided(layout.dims, layout.strides, dtype=dtype, device=handle)
@@ -79,9 +83,7 @@ class Plan:
 
     def _check(self, tensor: Any, name: str, layout: Layout | None, dtype: torch.dtype | None) -> None:
         if layout is None:
-            if tensor is not None:
-                raise InputError(f"this plan was made without {name}; make one with it")
-            return
+            raise InputError(f"this plan was made without {name}; make one with it")
         check_tensor(name, tensor)
         found: object
         wanted: object
@@ -130,32 +132,6 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan {self.variant} for {self.problem} on {self._device.name}>"
-
-
-def arrange(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
-    """A call's tensors in their declared order, with None for each that is not given."""
-    order = signature.tensors
-    if len(args) > len(order):
-        raise InputError(f"got {len(args)} tensors; the engine takes {', '.join(order)}")
-    tensors = [*args, *[None] * (len(order) - len(args))]
-    for name, tensor in named.items():
-        if name not in order:
-            raise InputError(f"the engine has no tensor {name!r}; {suggest(name, order)}")
-        place = list(order).index(name)
-        if place < len(args):
-            raise InputError(f"{name} is given twice, by position and by name")
-        tensors[place] = tensor
-    return tensors
-
-
-def check_tensor(name: str, tensor: Any) -> None:
-    """Refuse what has no plain strided memory behind it."""
-    if not isinstance(tensor, torch.Tensor):
-        raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise InputError(f"{name} must be a dense tensor")
-    if tensor.is_neg():
-        raise InputError(f"{name} is a negated view; pass {name}.resolve_neg()")
 
 
 def _same_steps(strides: Sequence[int], layout: Layout) -> bool:

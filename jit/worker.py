@@ -25,6 +25,7 @@ import msgpack
 
 from kernelpick.variants.errors import InputError
 
+_UNPACKING = {"max_buffer_size": 0, "use_list": False}  # no limit on size, and arrays as tuples
 _parent: socket.socket | None = None  # in a child, the way to its parent
 
 
@@ -43,20 +44,20 @@ class Worker:
         self._env = env or {}
         self._stop: Callable[[], object] | None = None
 
+    @property
+    def alive(self) -> bool:
+        return self._stop is not None and self._process.poll() is None
+
     def call(
-        self,
-        function: Callable[..., Any],
-        *args: Any,
-        timeout: float,
-        on_note: Callable[[Any], None] | None = None,
+        self, function: str, *args: Any, timeout: float, on_note: Callable[[Any], None] | None = None
     ) -> Any:
-        """Run a module-level function in the child. Each of its notes starts the time limit again."""
-        if self._stop is None or self._process.poll() is not None:
+        """Run `module:function` in the child. Each of its notes starts the time limit again."""
+        if not self.alive:
             self._start()
         os.ftruncate(self._log, 0)
         try:
             with suppress(OSError):  # a child that has just died is found out below
-                self._socket.sendall(msgpack.packb([function.__module__, function.__name__, args]))
+                self._socket.sendall(msgpack.packb([*function.split(":"), args]))
             while (message := self._receive(timeout))[0] == "note":
                 if on_note:
                     on_note(message[1])
@@ -70,6 +71,12 @@ class Worker:
             raise WorkerError(value, "raised")
         return value
 
+    def kill(self) -> None:
+        """From any thread. A call that is running ends in a WorkerError."""
+        if self.alive:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
     def close(self) -> None:
         if self._stop:
             self._stop()
@@ -80,7 +87,7 @@ class Worker:
         scratch = Path(tempfile.mkdtemp(prefix="kernelpick-"))
         self._log = os.open(scratch / "log", os.O_RDWR | os.O_CREAT | os.O_APPEND)
         self._socket, theirs = socket.socketpair()
-        self._unpacker = msgpack.Unpacker(max_buffer_size=0, strict_map_key=False)
+        self._unpacker = msgpack.Unpacker(**_UNPACKING)
         path = os.pathsep.join(filter(None, sys.path))
         with theirs:
             self._process = subprocess.Popen(
@@ -100,7 +107,7 @@ class Worker:
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
         while (message := next(self._unpacker, None)) is None:
-            if not poller.poll(timeout * 1000):
+            if not poller.poll(min(timeout, 86400) * 1000):
                 raise WorkerError(f"no answer within {timeout:g} s", "timeout")
             data = b""
             with suppress(OSError):
@@ -143,9 +150,7 @@ def serve(descriptor: int) -> None:
     _parent = link = socket.socket(fileno=descriptor)
     link.set_inheritable(False)
     threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
-    for module, name, args in msgpack.Unpacker(
-        link.makefile("rb", 0), max_buffer_size=0, strict_map_key=False
-    ):
+    for module, name, args in msgpack.Unpacker(link.makefile("rb", 0), **_UNPACKING):
         try:
             reply = ["done", getattr(importlib.import_module(module), name)(*args)]
         except InputError as error:

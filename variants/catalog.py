@@ -79,6 +79,17 @@ class Catalog(Sequence[Variant]):
             if wanted is None or f"kernel.{name}" in wanted
         }
 
+    def places_in(self, variants: Sequence[Variant]) -> NDArray[np.intp]:
+        """For each row, its place among a few variants, or -1."""
+        places = np.full(len(self), -1, dtype=np.intp)
+        for place, variant in enumerate(variants):
+            rows = np.arange(len(self))
+            for (name, levels), codes in zip(self.levels.items(), self.codes, strict=True):
+                value = variant.row[name]
+                rows = rows[codes[rows] == levels.index(value)] if value in levels else rows[:0]
+            places[rows] = place
+        return places
+
     def where(self, conditions: Sequence[Expr], env: Env) -> NDArray[np.bool_]:
         """The rows where every condition is true."""
         mask = np.ones(len(self), dtype=bool)

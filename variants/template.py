@@ -48,6 +48,9 @@ class Template:
         """The size of the space before constraints and repeats are dropped."""
         return sum(math.prod(map(len, block.values())) for block in self.blocks)
 
+    def runs_on(self, arch: str) -> bool:
+        return not self.arch or arch in self.arch
+
     def constraints_in(self, context: Env) -> list[Expr]:
         """The constraints that can be decided. With no target in `context`, those that read one cannot."""
         if context:

@@ -10,6 +10,7 @@ import inspect
 import re
 import textwrap
 from collections.abc import Iterator
+from functools import reduce
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -43,7 +44,8 @@ def _describe(value: Any, seen: dict[int, int]) -> Iterator[str]:
         yield f"again {seen[id(code)]}"
     else:
         seen[id(code)] = len(seen)
-        yield f"noinline={getattr(value, 'noinline', None)} debug={getattr(value, 'debug', None)}"
+        flags = getattr(value, "kwargs", None) or vars(value)  # the interpreter keeps them apart
+        yield f"noinline={flags.get('noinline')} debug={flags.get('debug')}"
         yield from (
             _describe_function(code, seen) if isinstance(code, FunctionType) else _describe_class(code, seen)
         )
@@ -66,8 +68,10 @@ def _describe_function(function: FunctionType, seen: dict[int, int]) -> Iterator
     arguments = inspect.signature(function).parameters.keys()
     for path in sorted(set(filter(None, map(_dotted, ast.walk(tree))))):
         value = _ABSENT if path[0] in arguments else scope.get(path[0], _ABSENT)
-        for name in path[1:]:
-            value = getattr(value, name, _ABSENT)
+        if isinstance(value, ModuleType) and value.__name__.partition(".")[0] == "triton":
+            value = value.__name__  # covered by the compiler's build; the interpreter patches its contents
+        else:
+            value = reduce(lambda found, name: getattr(found, name, _ABSENT), path[1:], value)
         if value is not _ABSENT:
             yield ".".join(path)
             yield from _describe(value, seen)

@@ -1,1 +1,44 @@
 """Picks the fastest GPU kernel variant in microseconds, and compiles only that one."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kernelpick import ops as ops
+    from kernelpick.jit.backend import CompileError as CompileError
+    from kernelpick.jit.plan import Plan as Plan
+    from kernelpick.registry import engine as engine
+    from kernelpick.runtime import Engine as Engine
+    from kernelpick.variants.errors import InputError as InputError
+    from kernelpick.variants.errors import KernelpickError as KernelpickError
+    from kernelpick.variants.errors import KernelpickWarning as KernelpickWarning
+    from kernelpick.variants.errors import NoVariantError as NoVariantError
+    from kernelpick.variants.template import Variant as Variant
+
+__version__ = "0.1.0"
+
+# The public names, each imported on first use: `import kernelpick` must not wait for torch or NumPy.
+_HOMES = {
+    "CompileError": "jit.backend",
+    "Engine": "runtime",
+    "InputError": "variants.errors",
+    "KernelpickError": "variants.errors",
+    "KernelpickWarning": "variants.errors",
+    "NoVariantError": "variants.errors",
+    "Plan": "jit.plan",
+    "Variant": "variants.template",
+    "engine": "registry",
+    "ops": "ops",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+    globals()[name] = module if name == _HOMES[name] else getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOMES)

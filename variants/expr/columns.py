@@ -34,7 +34,8 @@ class Column:
     @classmethod
     def of(cls, values: Iterable[Value] | NDArray[Any]) -> Column:
         if isinstance(values, np.ndarray):
-            if values.dtype.kind in "biuf":
+            exact = values.dtype.kind in "iu" and np.abs(values).max(initial=0) <= EXACT_INTEGERS
+            if exact or values.dtype.kind in "bf":
                 return cls("bool" if values.dtype.kind == "b" else "number", values.astype(float, copy=False))
             values = [None if value != value else value for value in values.tolist()]
         levels: dict[Lit, int] = {}
@@ -164,7 +165,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "min": lambda *x: reduce(np.minimum, x),
     "max": lambda *x: reduce(np.maximum, x),
     "abs": np.abs,
-    "log2": np.log2,
+    "log2": np.log2,  # this and `pow` may differ from the scalar result in the last bit
     "rsqrt": lambda a: 1 / np.sqrt(a),
     "pow": lambda a, b: np.where(_any_null([a, b]), np.nan, np.power(a, b)),
     "next_pow2": _next_pow2,

@@ -1,0 +1,63 @@
+"""The rules that remove what cannot run: the arch, each pack's matchers and the hardware's limits."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelpick.variants.catalog import Catalog
+from kernelpick.variants.engine import EngineSpec, Pack
+from kernelpick.variants.expr import Env, Expr, Ref, Value, op
+from kernelpick.variants.matcher import ExprMatcher, Matcher
+from kernelpick.variants.target import Target
+from kernelpick.variants.template import TEMPLATE, Variant
+
+
+class Rules:
+    def __init__(self, engine: EngineSpec, target: Target, rejected: Sequence[Variant] = ()) -> None:
+        # Each matcher comes with the pack that it judges, or None if it judges every variant.
+        self._rules: list[tuple[Pack | None, Matcher]] = []
+        foreign = tuple(str(each.id) for each in engine.templates if not each.runs_on(target.arch))
+        if foreign:
+            native = op("!", op("in", Ref(f"kernel.{TEMPLATE}"), foreign))
+            self._rules.append((None, ExprMatcher(f"the template is for {target.arch}", native)))
+        if rejected:
+            same = [op("and", *itertools.starmap(has_value, variant.row.items())) for variant in rejected]
+            self._rules.append((None, ExprMatcher("no sweep found it faulty", op("!", op("or", *same)))))
+        for pack in engine.packs:
+            for matcher in (*pack.matchers, *pack.dispatch.limits(target)):
+                self._rules.append((pack if len(engine.packs) > 1 else None, matcher))
+
+    @cached_property
+    def criteria(self) -> Expr | None:
+        """All the rules as one expression, unless one of them is Python."""
+        parts = []
+        for pack, matcher in self._rules:
+            if matcher.criteria is None:
+                return None
+            passes = op("==", matcher.criteria, True)
+            parts.append(op("if", pack.holds, passes, True) if pack else passes)
+        return op("and", True, *parts)
+
+    def apply(
+        self, candidates: Catalog, env: Env, extra: Sequence[Matcher] = ()
+    ) -> tuple[NDArray[np.bool_], Counter[str]]:
+        """Which candidates pass, and how many each rule removed of those that the earlier ones left."""
+        left = np.ones(len(candidates), dtype=bool)
+        removed: Counter[str] = Counter()
+        for pack, matcher in [*self._rules, *((None, matcher) for matcher in extra)]:
+            judged = np.flatnonzero(left & candidates.where([pack.holds], env) if pack else left)
+            if len(judged):
+                refused = judged[~matcher.admits(candidates[judged], env)]
+                left[refused] = False
+                removed[matcher.name] += len(refused)
+        return left, removed
+
+
+def has_value(field: str, value: Value) -> Expr:
+    """True or false for every variant, though the field or the value be null."""
+    ref = Ref(f"kernel.{field}")
+    return op("not_present", ref) if value is None else op("value_or_default", op("==", ref, value), False)

@@ -1,0 +1,48 @@
+"""Taking a call's tensors: putting them in order, and refusing what no kernel can read."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kernelpick.variants.errors import InputError, suggest
+from kernelpick.variants.problem import Layout, Signature
+
+
+def arrange(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    """A call's tensors in their declared order, with None for each that is not given."""
+    order = signature.tensors
+    if len(args) > len(order):
+        raise InputError(f"got {len(args)} tensors; the engine takes {', '.join(order)}")
+    tensors = [*args, *[None] * (len(order) - len(args))]
+    for name, tensor in named.items():
+        if name not in order:
+            raise InputError(f"the engine has no tensor {name!r}; {suggest(name, order)}")
+        place = list(order).index(name)
+        if place < len(args):
+            raise InputError(f"{name} is given twice, by position and by name")
+        tensors[place] = tensor
+    return tensors
+
+
+def layouts_of(signature: Signature, tensors: Sequence[Any]) -> tuple[dict[str, Layout], Any]:
+    """The layouts of arranged tensors, and the one torch device that they are on."""
+    given = {name: each for name, each in zip(signature.tensors, tensors, strict=True) if each is not None}
+    if not given:
+        return {}, None
+    first = next(iter(given))
+    for name, tensor in given.items():
+        check_tensor(name, tensor)
+        if tensor.device != given[first].device:
+            raise InputError(f"{name} is on {tensor.device}, but {first} is on {given[first].device}")
+    return {name: Layout.of(tensor) for name, tensor in given.items()}, given[first].device
+
+
+def check_tensor(name: str, tensor: Any) -> None:
+    """Refuse what has no plain strided memory behind it."""
+    import torch
+
+    if not isinstance(tensor, torch.Tensor):
+        raise InputError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise InputError(f"{name} must be a dense tensor")
+    if tensor.is_neg():
+        raise InputError(f"{name} is a negated view; pass {name}.resolve_neg()")

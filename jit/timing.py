@@ -1,0 +1,79 @@
+"""Timing launches on a device: device events, a cold L2, warm clocks and a shuffled order."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kernelpick.jit.device import Device
+
+_WARM_UP_SECONDS = 0.25
+_IDLE_SECONDS = 0.5  # after which the clocks may have dropped
+_AMD_LAST_LEVEL_CACHE = 256 * 2**20
+
+
+class Timer:
+    """The device must be the current one. In the interpreter, which has no events, this reads the clock."""
+
+    def __init__(self, device: Device, seed: int = 0) -> None:
+        self._device = device
+        self._random = random.Random(seed)
+        self._events: list[tuple[Any, Any]] = []
+        self._last_use = -_IDLE_SECONDS
+        if not device.interpreted:
+            target = device.target
+            size = 5 * max(target.l2_size, _AMD_LAST_LEVEL_CACHE if target.vendor == "amd" else 0) // 2
+            self._ballast = torch.ones(size // 4 // 4096, 4096, device=device.handle)
+            self._sums = torch.empty(len(self._ballast), device=device.handle)
+
+    def sample(self, launches: Sequence[Callable[[], object]], counts: Sequence[int]) -> list[list[float]]:
+        """Microseconds, `counts[i]` of them for `launches[i]`. Each must have run once before."""
+        order = [index for index, count in enumerate(counts) for _ in range(count)]
+        self._random.shuffle(order)
+        take = self._by_clock if self._device.interpreted else self._by_events
+        samples: list[list[float]] = [[] for _ in launches]
+        for index, micros in zip(order, take([launches[index] for index in order]), strict=True):
+            samples[index].append(micros)
+        return samples
+
+    def _by_events(self, launches: Sequence[Callable[[], object]]) -> list[float]:
+        if not launches:
+            return []
+        while len(self._events) < len(launches):
+            self._events.append((torch.Event(enable_timing=True), torch.Event(enable_timing=True)))
+        if time.monotonic() - self._last_use > _IDLE_SECONDS:
+            self._warm_up()
+        stream = torch.accelerator.current_stream()
+        # The host must stay ahead of the device, or its own delay would fall between two events.
+        for _ in range(3):
+            self._evict()
+        for launch, (start, end) in zip(launches, self._events, strict=False):
+            self._evict()
+            start.record(stream)
+            launch()
+            end.record(stream)
+        stream.synchronize()
+        self._last_use = time.monotonic()
+        return [1000 * start.elapsed_time(end) for start, end in self._events[: len(launches)]]
+
+    def _evict(self) -> None:
+        """Reading, unlike writing, leaves no dirty lines for the timed kernel to write back."""
+        torch.sum(self._ballast, 1, out=self._sums)
+
+    def _warm_up(self) -> None:
+        deadline = time.monotonic() + _WARM_UP_SECONDS
+        while time.monotonic() < deadline:
+            for _ in range(20):
+                self._evict()
+            torch.cuda.synchronize()
+
+    @staticmethod
+    def _by_clock(launches: Sequence[Callable[[], object]]) -> list[float]:
+        times = []
+        for launch in launches:
+            start = time.perf_counter()
+            launch()
+            times.append(1e6 * (time.perf_counter() - start))
+        return times

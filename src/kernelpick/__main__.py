@@ -1,0 +1,3 @@
+from kernelpick.cli import main
+
+main()

@@ -1,0 +1,164 @@
+"""The commands that look at an engine: `expand`, `explain` and `compile`. None of them needs a GPU."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kernelpick.cli.common import (
+    EngineArgument,
+    JsonOption,
+    TargetOption,
+    make_folder,
+    print_json,
+    print_table,
+    read_pairs,
+    resolve_target,
+)
+from kernelpick.variants.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from kernelpick.heuristics.explanation import Explanation
+    from kernelpick.heuristics.selector import Wishes
+    from kernelpick.runtime import Engine
+
+ProblemOption = Annotated[
+    list[str] | None,
+    typer.Option("--problem", "-p", help="Such as m=64,n=4096,k=4096,dtype=bf16, for contiguous tensors."),
+]
+VariantOption = Annotated[str | None, typer.Option(help="Use the variant with this id.")]
+KnobOption = Annotated[list[str] | None, typer.Option(help="Field values to keep, such as split_k=1.")]
+
+_SOURCES = {
+    "pin": "the pin",
+    "model": "a model measured on this device",
+    "borrowed": "a model borrowed from another device",
+    "prior": "the analytic prior",
+}
+
+
+def expand(
+    engine: EngineArgument,
+    target: Annotated[
+        str | None, typer.Option(help="List only the variants for this arch or product.")
+    ] = None,
+    count: Annotated[bool, typer.Option("--count", help="Print only how many there are.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """List an engine's variants, with their ids."""
+    from kernelpick import registry
+
+    opened = registry.engine(engine)
+    variants = opened.variants(target)
+    if count:
+        print(len(variants))
+    elif as_json:
+        print("[", end="")
+        for place, variant in enumerate(variants):
+            print("," if place else "", json.dumps(variant.to_json()), sep="\n  ", end="")
+        print("\n]")
+    else:
+        rows = ([variant.id, variant.template.name, *variant.metadata.values()] for variant in variants)
+        print_table(["id", "template", *opened._spec.fields], rows)
+
+
+def explain(
+    engine: EngineArgument,
+    problem: ProblemOption = None,
+    target: TargetOption = None,
+    variant: VariantOption = None,
+    knob: KnobOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show which variant wins a problem, and why."""
+    from kernelpick import registry
+
+    opened = registry.engine(engine)
+    read = opened._spec.signature.read(read_pairs("-p", problem or []))
+    explanation = opened._explain(read, resolve_target(target), _wishes(opened, variant, knob))
+    if as_json:
+        print_json(explanation.to_json())
+    else:
+        _print_explanation(explanation)
+
+
+def compile(
+    engine: EngineArgument,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The folder for the code objects.")],
+    problem: ProblemOption = None,
+    target: TargetOption = None,
+    variant: VariantOption = None,
+    knob: KnobOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write the winner's code objects (.hsaco or .cubin), one for each launch."""
+    from kernelpick import registry
+
+    opened = registry.engine(engine)
+    read = opened._spec.signature.read(read_pairs("-p", problem or []))
+    chosen = resolve_target(target)
+    program, binaries, passed_over = opened._build(read, chosen, _wishes(opened, variant, knob))
+    make_folder(out)
+    launches = []
+    for step, compiled in zip(program.steps, binaries, strict=True):
+        binary = compiled.binary
+        file = out / f"{step.name}-{program.variant.id[:8]}.{binary.suffix}"
+        file.write_bytes(binary.code)
+        shape = {"grid": step.grid, "threads": binary.threads}
+        launches.append({"file": str(file), "symbol": binary.name, **shape, **binary.facts})
+    cached = all(compiled.cached for compiled in binaries)
+    if as_json:
+        print_json(
+            {
+                "cached": cached,
+                "arch": chosen.arch,
+                "winner": program.variant.to_json(),
+                "files": [launch["file"] for launch in launches],
+                "launches": launches,
+                "workspace_bytes": program.workspace_bytes,
+                "passed_over": [{**each.to_json(), "reason": reason} for each, reason in passed_over],
+            }
+        )
+        return
+    for each, reason in passed_over:
+        print(f"Passed over {each}: {reason}")
+    print(
+        f"{'From the cache' if cached else 'Compiled'} for {chosen}: {program.variant} ({program.variant.id})"
+    )
+    if launches:
+        print_table(list(launches[0]), [list(launch.values()) for launch in launches])
+    else:
+        print("The problem is empty, so there is nothing to launch.")
+
+
+def _wishes(engine: Engine, variant: str | None, knobs: list[str] | None) -> Wishes:
+    from kernelpick.heuristics.selector import Wishes
+
+    fields, texts = engine._spec.fields, read_pairs("--knob", knobs or [])
+    for name in texts.keys() - fields.keys():
+        raise InputError(f"--knob: {engine.name} has no field {name!r}; {suggest(name, fields)}")
+    return Wishes(variant, {name: fields[name].read(text) for name, text in texts.items()})
+
+
+def _print_explanation(explanation: Explanation) -> None:
+    print(f"{explanation.engine} on {explanation.target}: {explanation.problem}\n")
+    print(f"{'many' if explanation.catalog is None else explanation.catalog:>8}  variants in the catalog")
+    if explanation.shortlist is not None:
+        print(f"{explanation.shortlist:>8}  on the shortlist")
+    for rule, count in explanation.removed.items():
+        print(f"{-count:>8}  by the rule: {rule}")
+    print(f"{explanation.admitted:>8}  ranked by {_SOURCES[explanation.source]}\n")
+    print_table(
+        ["score", *explanation.winner.metadata, "id"],
+        [[f"{score:.4g}", *each.metadata.values(), each.id] for each, score in explanation.leaders],
+    )
+    print(f"\nWinner: {explanation.winner}")
+    if explanation.model:
+        print("Model:", ", ".join(f"{key} {value}" for key, value in explanation.model.items()))
+    if explanation.out_of_range:
+        print("This problem lies outside the model's training range.")
+    if explanation.stale:
+        print(f"The model is stale: {explanation.stale}. Run `kernelpick sweep` to refit it.")

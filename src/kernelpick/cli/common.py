@@ -1,0 +1,70 @@
+"""Options and output that several commands share."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kernelpick.variants.errors import InputError
+
+if TYPE_CHECKING:
+    from kernelpick.variants.target import Target
+
+EngineArgument = Annotated[
+    str, typer.Argument(metavar="ENGINE", help="A shipped engine's name, or a folder of descriptors.")
+]
+TargetOption = Annotated[
+    str | None,
+    typer.Option(help="An arch (gfx942, sm_90) or a product (mi300x, h100). Default: the GPU present."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
+
+
+def resolve_target(name: str | None) -> Target:
+    from kernelpick.jit.device import current_device
+    from kernelpick.variants.target import find_target
+
+    if name is not None:
+        return find_target(name)
+    device = current_device()
+    if device is None:
+        raise InputError("there is no GPU here, so give --target, such as gfx942 or h100")
+    return device.target
+
+
+def read_pairs(option: str, texts: Iterable[str]) -> dict[str, str]:
+    """`m=64,n=4096`, given once or in parts."""
+    pairs: dict[str, str] = {}
+    for text in texts:
+        for part in filter(str.strip, re.split(r",(?![^\[]*\])", text)):
+            name, equals, value = (piece.strip() for piece in part.partition("="))
+            if not (name and equals):
+                raise InputError(f"{option}: {part.strip()!r} is not of the form name=value")
+            if name in pairs:
+                raise InputError(f"{option}: {name} is given twice")
+            pairs[name] = value
+    return pairs
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {path}: {error.strerror}") from None
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Plain text, never wrapped or cut, so that it survives a pipe."""
+    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))

@@ -1,0 +1,154 @@
+"""The `demo` command: Llama 3 8B's GEMMs, from catalog to winner, on whatever hardware is here."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+from kernelpick.cli.common import print_table
+from kernelpick.variants.errors import KernelpickError
+
+if TYPE_CHECKING:
+    import torch
+
+    from kernelpick.jit.device import Device
+    from kernelpick.runtime import Engine
+    from kernelpick.variants.problem import Problem
+    from kernelpick.variants.target import Target
+
+LAYERS = {"qkv": (6144, 4096), "attn out": (4096, 4096), "gate+up": (28672, 4096), "down": (4096, 14336)}
+TOKENS = (1, 64, 2048)
+SAMPLES = 21
+
+
+def demo() -> None:
+    """Pick, compile and check the GEMMs of Llama 3 8B, on whatever hardware is here."""
+    from kernelpick import registry
+    from kernelpick.jit.device import current_device
+    from kernelpick.variants.target import find_target
+
+    engine = registry.engine("gemm")
+    problems = {
+        f"{layer} m={m}": engine._spec.signature.problem({"m": m, "n": n, "k": k, "dtype": "bf16"})
+        for m in TOKENS
+        for layer, (n, k) in LAYERS.items()
+    }
+    print("Llama 3 8B's linear layers in bf16, for", ", ".join(map(str, TOKENS)), "tokens (m).")
+    device = current_device()
+    if device and not device.interpreted:
+        _show_funnel(engine, problems, device.target)
+        _run_on(device, engine, problems)
+        return
+    for target in map(find_target, ("gfx942", "sm_90")):
+        _show_funnel(engine, problems, target)
+        _compile_for(target, engine, problems)
+    _interpret()
+    print("\nThere is no GPU here, so no kernel was timed.")
+
+
+def _show_funnel(engine: Engine, problems: dict[str, Problem], target: Target) -> None:
+    from kernelpick.heuristics.selector import Wishes
+
+    print(f"\nFrom catalog to winner on {target}\n")
+    rows = []
+    for label, problem in problems.items():
+        why = engine._explain(problem, target, Wishes())
+        sizes = [problem.values[name] for name in "nk"]
+        funnel = [why.catalog, why.shortlist or "-", why.admitted, why.source]
+        rows.append([label, *sizes, *funnel, *why.winner.metadata.values()])
+    print_table(
+        ["layer", "n", "k", "catalog", "shortlist", "admitted", "ranked by", *engine._spec.fields], rows
+    )
+
+
+def _compile_for(target: Target, engine: Engine, problems: dict[str, Problem]) -> None:
+    from kernelpick import settings
+    from kernelpick.cache import Cache
+    from kernelpick.heuristics.selector import Wishes
+    from kernelpick.jit.compiler import Compiler
+
+    start = time.perf_counter()
+    builds = [engine._build(problem, target, Wishes()) for problem in problems.values()]
+    first = time.perf_counter() - start
+    made = sum(not compiled.cached for build in builds for compiled in build.binaries)
+    requests = {step.request for build in builds for step in build.program.steps}
+    print(
+        f"\nFirst request:  {len(requests)} binaries for {target.arch}, {made} of them compiled now, in {first:.2f} s"
+    )
+
+    # A new compiler remembers nothing, so these come from the disk, as in another process.
+    fresh = Compiler(Cache(settings.cache_dir()), settings.compile_timeout())
+    start = time.perf_counter()
+    hits = sum(fresh.get(request, target).cached for request in requests)
+    print(
+        f"Second request: {hits} of {len(requests)} were cache hits, in {time.perf_counter() - start:.3f} s"
+    )
+
+
+def _interpret() -> None:
+    from kernelpick.jit.worker import Worker, WorkerError
+
+    # Triton cannot interpret and compile in one process.
+    worker = Worker({"TRITON_INTERPRET": "1"})
+    try:
+        print("\n" + worker.call(f"{__name__}:check_small_problem", timeout=300))
+    except WorkerError as error:
+        raise KernelpickError(f"the check in Triton's interpreter failed: {error}") from None
+    finally:
+        worker.close()
+
+
+def check_small_problem() -> str:
+    import torch
+
+    from kernelpick import registry
+
+    engine = registry.engine("gemm")
+    problem = engine._spec.signature.problem({"m": 33, "n": 80, "k": 264, "dtype": "fp16", "bias": True})
+    error, allowed = _check(engine, problem, torch.device("cpu"))
+    return f"In Triton's interpreter, {problem} is correct: error {error:.2g}, allowed {allowed:.2g}."
+
+
+def _check(engine: Engine, problem: Problem, device: torch.device) -> tuple[float, float]:
+    """The winner's largest error, and what is allowed. Raises if it is wrong."""
+    from kernelpick.tuning.checking import Expected, poison
+    from kernelpick.tuning.host import Host
+
+    host = Host(engine._spec)
+    tensors = host.tensors(problem, 0, device)
+    poison(tensors["out"])
+    engine(**tensors)
+    expected = Expected.from_reference(host, problem, tensors)
+    errors = expected.errors(tensors).tolist()
+    if fault := expected.fault(errors):
+        raise KernelpickError(f"wrong result for {problem}: {fault}")
+    return errors[0], expected.allowed["out"]
+
+
+def _run_on(device: Device, engine: Engine, problems: dict[str, Problem]) -> None:
+    from functools import partial
+    from statistics import median
+
+    import torch
+
+    from kernelpick import ops
+    from kernelpick.jit.timing import Timer
+    from kernelpick.tuning.host import Host
+
+    print(f"\nOn {device.name}: device time, cold L2, median of {SAMPLES}\n")
+    timer, host, rows = Timer(device), Host(engine._spec), []
+    for label, problem in problems.items():
+        error, allowed = _check(engine, problem, device.handle)
+        tensors = host.tensors(problem, 0, device.handle)
+        calls = [
+            partial(linear, tensors["x"], tensors["weight"])
+            for linear in (ops.linear, torch.nn.functional.linear)
+        ]
+        for call in calls:
+            call()
+        ours, theirs = map(median, timer.sample(calls, [SAMPLES, SAMPLES]))
+        rows.append(
+            [label, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}x", f"{error:.2g}", f"{allowed:.2g}"]
+        )
+    print_table(["layer", "kernelpick us", "torch us", "speed", "error", "allowed"], rows)
+    print("\nEvery result is correct: its error against float32 is at most twice torch's own.")

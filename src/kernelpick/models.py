@@ -1,0 +1,66 @@
+"""Where an engine's models are, and whether they still hold."""
+
+import ast
+import hashlib
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+from kernelpick import settings
+from kernelpick.heuristics.model import Model
+from kernelpick.heuristics.shortlisted import Shortlisted
+from kernelpick.jit.backend import compiler_versions, context_of
+from kernelpick.variants.engine import EngineSpec
+from kernelpick.variants.errors import InputError, KernelpickWarning
+from kernelpick.variants.target import Target
+
+
+def installed_path(engine: EngineSpec, arch: str) -> Path:
+    return settings.model_dir() / engine.name.replace(":", "-") / arch
+
+
+def load_models(engine: EngineSpec, target: Target) -> list[Shortlisted]:
+    """The installed model, then the one that the engine ships. A bad one gives a warning and is left out."""
+    models = []
+    for path in (installed_path(engine, target.arch), engine.folder / "models" / target.arch):
+        try:
+            if path.exists():
+                model = load_model(path)
+                if model.target.arch != target.arch:
+                    raise InputError(f"it was measured on {model.target.arch}")
+                models.append(Shortlisted(model, engine, context_of(target)))
+        except (InputError, OSError) as error:
+            message = f"ignoring the model {path} for {engine.name}: {error}"
+            warnings.warn(message, KernelpickWarning, stacklevel=2)
+    return models
+
+
+def origin_of(engine: EngineSpec, device: str, versions: Mapping[str, str | None]) -> dict[str, str]:
+    """What a sweep's timings, and so its model, depend on."""
+    identity = {"engine": engine.name, "engine_id": str(engine.id), "kernels": _kernels_digest(engine)}
+    return {**identity, "device": device, **{name: version for name, version in versions.items() if version}}
+
+
+def staleness(engine: EngineSpec, model: Model) -> str | None:
+    """Why the model's timings may no longer hold, if they may not."""
+    origin = model.origin
+    reasons = [
+        f"it was measured with {kind} {origin[kind]}, and this is {version}"
+        for kind, version in compiler_versions().items()
+        if version and origin.get(kind, version) != version
+    ]
+    if "kernels" in origin and origin["kernels"] != _kernels_digest(engine):
+        reasons.append("the kernels' source has changed since it was measured")
+    return "; ".join(reasons) or None
+
+
+def _kernels_digest(engine: EngineSpec) -> str:
+    """Of the kernels' files and their neighbours, but for comments and layout. None of them is run."""
+    folders = {source.path.parent for template in engine.templates for source in template.sources.values()}
+    digest = hashlib.sha256()
+    for file in sorted(file for folder in folders for file in folder.glob("*.py") if file != engine.host):
+        try:
+            digest.update(ast.unparse(ast.parse(file.read_bytes())).encode())
+        except (SyntaxError, ValueError, OSError):
+            digest.update(b"unreadable")
+    return digest.hexdigest()[:16]

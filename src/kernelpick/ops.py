@@ -1,0 +1,56 @@
+"""torch's operations, on the shipped engines. None of them ever benchmarks."""
+
+from typing import Any
+
+import torch
+
+from kernelpick.jit.tensors import check_tensor
+from kernelpick.registry import engine
+from kernelpick.variants.errors import InputError
+
+__all__ = ["linear"]
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`x @ weight.T + bias`, as `torch.nn.functional.linear`, in fp16 or bf16."""
+    try:
+        flat = x.dim() == 2 and weight.dim() == 2
+        tracked = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    except AttributeError:
+        for name, tensor in {"x": x, "weight": weight, "bias": bias}.items():
+            check_tensor(name, tensor)
+        raise
+    if not flat:
+        return _batched_linear(x, weight, bias)
+    run = _Linear.apply if tracked and torch.is_grad_enabled() else engine("gemm")
+    out: torch.Tensor = run(x, weight, bias)
+    return out
+
+
+def _batched_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if x.dim() == 0 or weight.dim() not in (1, 2) or x.shape[-1] != weight.shape[-1]:
+        raise InputError(
+            f"x has shape {list(x.shape)} and weight {list(weight.shape)}; they must be [..., k] and [n, k]"
+        )
+    batch, features = x.shape[:-1], weight.shape[:-1]
+    if bias is not None and bias.dim() == len(features) == 0:
+        bias = bias.unsqueeze(0)
+    rows, k = x.reshape(batch.numel(), x.shape[-1]), x.shape[-1]
+    return linear(rows, weight.reshape(features.numel(), k), bias).view(batch + features)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
+        ctx.save_for_backward(x, weight)
+        return engine("gemm")(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (x, weight), (grad,) = ctx.saved_tensors, grads
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            linear(grad, weight.T) if for_x else None,
+            linear(grad.T, x.T) if for_weight else None,
+            grad.sum(0) if for_bias else None,
+        )

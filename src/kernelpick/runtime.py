@@ -1,0 +1,234 @@
+"""Engines as callers see them: pick a variant, compile it, and launch it."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from kernelpick import settings
+from kernelpick.heuristics.explanation import Explanation
+from kernelpick.heuristics.selector import Reorder, Selector, Wishes
+from kernelpick.jit.backend import CompileError, context_of
+from kernelpick.jit.device import Device, current_device, device_of
+from kernelpick.jit.program import Program, lower
+from kernelpick.jit.tensors import arrange, layouts_of
+from kernelpick.models import load_models, staleness
+from kernelpick.variants.engine import EngineSpec
+from kernelpick.variants.errors import InputError
+from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE, Problem
+from kernelpick.variants.target import Target, find_target
+from kernelpick.variants.template import Variant
+
+if TYPE_CHECKING:
+    from kernelpick.jit.compiler import Compiled, Compiler
+    from kernelpick.jit.plan import Plan
+
+MOST_PLANS = 4096  # kept for calls that come without one
+MOST_FAILURES = 24  # in a row; more than that is a fault of the kernel, not of its variants
+
+T = TypeVar("T")
+log = logging.getLogger("kernelpick")
+
+
+class Build(NamedTuple):
+    program: Program
+    binaries: Sequence[Compiled]  # for each step
+    passed_over: Sequence[tuple[Variant, str]]  # better variants that did not compile or fit, and why
+
+
+class Engine:
+    """One operation. Get one from `kernelpick.engine`.
+
+    The methods take a problem as its tensors, by position or by name, or as the values of its symbols
+    (`m=8, n=4096, k=4096, dtype="bf16"`), which stand for contiguous, aligned tensors. They also take:
+
+    - `variant`: a Variant or its id. Exactly that one is used, or it is an error.
+    - `knobs`: field values that the pick must have.
+    - `ranker`: `ranker(problem, variants)` returns the admitted variants in the order to try them.
+    """
+
+    def __init__(self, spec: EngineSpec) -> None:
+        self.name = spec.name
+        self._spec = spec
+        self._selectors: dict[Target, Selector] = {}
+        self._plans: dict[Hashable, Plan] = {}
+        self._guard = threading.Lock()
+
+    def variants(self, target: str | None = None) -> Sequence[Variant]:
+        """Every variant, or those for one target."""
+        if target is None:
+            return self._spec.expand({})
+        return self._selector(find_target(target)).native()
+
+    def pick(
+        self,
+        *tensors: Any,
+        target: str | None = None,
+        variant: Variant | str | None = None,
+        knobs: Mapping[str, object] | None = None,
+        ranker: Reorder | None = None,
+        **named: Any,
+    ) -> Variant:
+        """The variant expected to be fastest. Nothing is compiled or run, and no GPU is needed."""
+        problem, device = self._problem(tensors, named)
+        wishes = Wishes(variant, knobs, ranker) if variant or knobs or ranker else None
+        return self._selector(_target(target, device)).pick(problem, wishes)
+
+    def explain(
+        self,
+        *tensors: Any,
+        target: str | None = None,
+        variant: Variant | str | None = None,
+        knobs: Mapping[str, object] | None = None,
+        **named: Any,
+    ) -> Explanation:
+        """Why `pick` gives what it gives."""
+        problem, device = self._problem(tensors, named)
+        return self._explain(problem, _target(target, device), Wishes(variant, knobs))
+
+    def plan(
+        self,
+        *tensors: Any,
+        variant: Variant | str | None = None,
+        knobs: Mapping[str, object] | None = None,
+        ranker: Reorder | None = None,
+        **named: Any,
+    ) -> Plan:
+        """Pick, compile and load once, for the tensors' GPU or else the current one."""
+        problem, handle = self._problem(tensors, named)
+        device = device_of(handle) if handle else current_device()
+        if device is None:
+            raise InputError("a plan needs a GPU, and there is none; `kernelpick compile` works without one")
+        return self._first_that_builds(
+            problem, device.target, Wishes(variant, knobs, ranker), lambda program, _: _load(program, device)
+        )
+
+    def __call__(self, *tensors: Any, **named: Any) -> Any:
+        """Launch the best variant on these tensors, and return what it wrote."""
+        arranged = arrange(self._spec.signature, tensors, named)
+        try:
+            key = tuple([None if tensor is None else _describe(tensor) for tensor in arranged])
+        except (AttributeError, RuntimeError, NotImplementedError):
+            layouts_of(self._spec.signature, arranged)  # words the error
+            raise
+        plan = self._plans.get(key)
+        if plan is None:
+            plan = self.plan(*arranged)
+            with self._guard:
+                if len(self._plans) >= MOST_PLANS:
+                    del self._plans[next(iter(self._plans))]
+                self._plans[key] = plan
+        return plan._run(arranged, None)
+
+    def __repr__(self) -> str:
+        return f"<Engine {self.name}>"
+
+    def _explain(self, problem: Problem, target: Target, wishes: Wishes) -> Explanation:
+        return self._selector(target).explain(problem, wishes, lambda model: staleness(self._spec, model))
+
+    def _build(self, problem: Problem, target: Target, wishes: Wishes) -> Build:
+        """Compile the best variant that compiles and fits. No GPU is needed."""
+
+        def build(program: Program, passed_over: Sequence[tuple[Variant, str]]) -> Build:
+            return Build(program, _compile(program), passed_over)
+
+        return self._first_that_builds(problem, target, wishes, build)
+
+    def _first_that_builds(
+        self,
+        problem: Problem,
+        target: Target,
+        wishes: Wishes,
+        build: Callable[[Program, Sequence[tuple[Variant, str]]], T],
+    ) -> T:
+        failures: list[tuple[Variant, str]] = []
+        for variant in itertools.islice(self._selector(target).candidates(problem, wishes), MOST_FAILURES):
+            try:
+                result = build(lower(self._spec, variant, problem, target), failures)
+            except CompileError as error:
+                log.info("%s: passing over %s: %s", self.name, variant, error)
+                failures.append((variant, str(error)))
+            else:
+                log.debug("%s: %s runs %s (%s)", self.name, problem, variant.id, variant)
+                return result
+        variant, reason = failures[0]
+        tried = "the only candidate" if len(failures) == 1 else f"the {len(failures)} best variants"
+        raise CompileError(f"{self.name}: {tried} failed for {problem}; {variant}: {reason}")
+
+    def _selector(self, target: Target) -> Selector:
+        selector = self._selectors.get(target)
+        if selector is None:
+            with self._guard:
+                if target not in self._selectors:
+                    models = load_models(self._spec, target)
+                    scorers = settings.cache_dir() / "scorer"
+                    self._selectors[target] = Selector(
+                        self._spec, target, context_of(target), models, scorers
+                    )
+                selector = self._selectors[target]
+        return selector
+
+    def _problem(self, tensors: Sequence[Any], named: Mapping[str, Any]) -> tuple[Problem, Any]:
+        """The problem, and its tensors' torch device if it has any."""
+        signature = self._spec.signature
+        if not tensors and named.keys().isdisjoint(signature.tensors):
+            return signature.problem(named), None
+        # An optional tensor shares its name with the boolean that says whether it is there.
+        given = {
+            name: each for name, each in named.items() if name in signature.tensors and type(each) is not bool
+        }
+        values = {name: each for name, each in named.items() if name not in given}
+        layouts, device = layouts_of(signature, arrange(signature, tensors, given))
+        return signature.problem(values, layouts), device
+
+
+def default_compiler() -> Compiler:
+    return _compiler(settings.cache_dir(), settings.compile_timeout())
+
+
+@cache
+def _compiler(folder: Path, timeout: float) -> Compiler:
+    from kernelpick.cache import Cache
+    from kernelpick.jit.compiler import Compiler
+
+    return Compiler(Cache(folder), timeout)
+
+
+def _compile(program: Program) -> list[Compiled]:
+    compiler = default_compiler()
+    return [compiler.get(step.request, program.target) for step in program.steps]
+
+
+def _load(program: Program, device: Device) -> Plan:
+    from kernelpick.jit.plan import Plan
+
+    compiled = [] if device.interpreted else _compile(program)
+    binaries = {step.request: each.binary for step, each in zip(program.steps, compiled, strict=False)}
+    return Plan(program, binaries, device)
+
+
+def _target(name: str | None, handle: Any) -> Target:
+    if name is not None:
+        return find_target(name)
+    device = device_of(handle) if handle else current_device()
+    if device is None:
+        raise InputError("there is no GPU here, so name a target, such as gfx942 or h100")
+    return device.target
+
+
+def _describe(tensor: Any) -> Hashable:
+    """All that `Layout` and `check_tensor` look at, and the device."""
+    return (
+        tensor.dtype,
+        tensor.shape,
+        tensor.stride(),
+        tensor.device,
+        tensor.data_ptr() % POINTER_ALIGNMENT == 0,
+        tensor.untyped_storage().nbytes() < SMALL_STORAGE,
+        tensor.is_neg(),
+    )

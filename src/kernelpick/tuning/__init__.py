@@ -1,0 +1,1 @@
+"""Measuring variants on devices, and turning the timings into installed models."""

@@ -1,0 +1,73 @@
+"""The measuring process: it holds one device and the binaries sent to it, and may die of any variant."""
+
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelpick.jit.backend import Binary, Request, backend, compiler_versions
+from kernelpick.jit.compiler import unpack_request
+from kernelpick.jit.device import Device, current_device
+from kernelpick.jit.timing import Timer
+from kernelpick.tuning.host import Host
+from kernelpick.tuning.jobs import Job, Row
+from kernelpick.tuning.trial import Trial
+from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.engine import EngineSpec
+from kernelpick.variants.errors import InputError
+
+_requests: dict[str, Request] = {}
+_binaries: dict[Request, Binary] = {}
+
+
+def open_device(index: int) -> dict[str, Any]:
+    """Take a device, and describe it."""
+    if torch.cuda.is_available():
+        torch.cuda.set_device(index)
+    device = _device()
+    backend("triton")  # imported now, before any time limit applies
+    return {
+        "name": device.name,
+        "uuid": device.uuid,
+        "target": asdict(device.target),
+        "count": 1 if device.interpreted else torch.cuda.device_count(),
+        "versions": {"torch": str(torch.__version__), **compiler_versions()},
+    }
+
+
+def run_job(packed: list[Any], binaries: dict[str, Any], proven: list[bool]) -> Any:
+    """Check and time a job's rows. `binaries` has those that this process has not yet been sent."""
+    job = Job(*packed)
+    job = job._replace(rows=[Row(*row) for row in job.rows])
+    for name, request in job.requests.items():
+        _requests[name] = unpack_request(request)
+        if binaries.get(name):
+            _binaries[_requests[name]] = Binary(**binaries[name])
+    engine, host = _engine(job.engine)
+    problem = engine.signature.problem(job.problem)
+    with torch.inference_mode():
+        return Trial(job, problem, host, _device(), _timer(), _requests, _binaries).run(proven)
+
+
+@cache
+def _device() -> Device:
+    device = current_device()
+    if device is None:
+        raise InputError(
+            "there is no GPU to measure on; --check validates an engine without one, "
+            "and --replay searches recorded timings"
+        )
+    return device
+
+
+@cache
+def _timer() -> Timer:
+    return Timer(_device())
+
+
+@cache
+def _engine(folder: str) -> tuple[EngineSpec, Host]:
+    engine = load_engine(Path(folder))
+    return engine, Host(engine)

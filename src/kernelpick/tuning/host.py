@@ -1,0 +1,87 @@
+"""An engine's host module: valid inputs, the reference, tolerances and problems to tune on."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import torch
+
+from kernelpick.jit.launcher import torch_dtype
+from kernelpick.jit.sources import import_file
+from kernelpick.variants.engine import EngineSpec
+from kernelpick.variants.errors import InputError
+from kernelpick.variants.problem import Layout, Problem
+
+Tensors: TypeAlias = dict[str, torch.Tensor]
+
+DEFAULT_ERROR_FLOOR = 1e-5
+
+
+class Host:
+    def __init__(self, engine: EngineSpec) -> None:
+        if engine.host is None:
+            raise InputError(f"{engine.name} has no 'host' in its *.ued.json, so it has no inputs to run on")
+        self._engine = engine
+        self._module = import_file(engine.folder, engine.host)
+        self.error_floor: float = getattr(self._module, "ERROR_FLOOR", DEFAULT_ERROR_FLOOR)
+
+    def has(self, function: str) -> bool:
+        return hasattr(self._module, function)
+
+    def call(self, function: str, *args: Any) -> Any:
+        if not self.has(function):
+            raise InputError(f"{self._engine.host} must define {function}()")
+        try:
+            return getattr(self._module, function)(*args)
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except Exception as error:
+            where = f"{self._engine.host}: {function}()"
+            raise InputError(f"{where} raised {type(error).__name__}: {error}") from error
+
+    def problems(self, count: int, seed: int) -> list[Problem]:
+        """Up to `count` distinct problems from the pack's own ranges."""
+        found: dict[str, Problem] = {}
+        for values in itertools.islice(self.call("problems", seed), 20 * count):
+            problem = self._engine.signature.problem(values)
+            found.setdefault(str(problem), problem)
+            if len(found) == count:
+                break
+        return list(found.values())
+
+    def tensors(self, problem: Problem, seed: int, device: torch.device) -> Tensors:
+        """Every tensor of the problem. Outputs that the host leaves out are allocated."""
+        tensors: Tensors = dict(self.call("inputs", problem.values, seed, device))
+        where = f"{self._engine.host}: inputs() for {problem}"
+        for name in tensors.keys() - problem.layouts.keys():
+            raise InputError(f"{where} gave {name!r}, which is not one of its tensors")
+        for name, wanted in problem.layouts.items():
+            if name not in tensors:
+                if problem.signature.tensors[name].read:
+                    raise InputError(f"{where} must give {name!r}")
+                tensors[name] = torch.empty(wanted.dims, dtype=torch_dtype(wanted.dtype), device=device)
+            tensor = tensors[name]
+            found = Layout.of(tensor)._replace(strides=wanted.strides)
+            if found != wanted or not tensor.is_contiguous() or tensor.device != device:
+                raise InputError(
+                    f"{where}: {name} must be a new, contiguous {wanted.dtype} tensor of shape "
+                    f"{list(wanted.dims)} on {device}"
+                )
+        return tensors
+
+    def outputs(self, function: str, problem: Problem, tensors: Mapping[str, torch.Tensor]) -> Tensors:
+        """What `reference` or `baseline` gives for each written tensor."""
+        specs = problem.signature.tensors
+        given = {
+            name: tensor.clone() if specs[name].written else tensor
+            for name, tensor in tensors.items()
+            if specs[name].read
+        }
+        results = self.call(function, problem.values, given)
+        wanted = {name: tensor.shape for name, tensor in tensors.items() if specs[name].written}
+        if not isinstance(results, Mapping) or {name: each.shape for name, each in results.items()} != wanted:
+            shapes = {name: list(shape) for name, shape in wanted.items()}
+            raise InputError(
+                f"{self._engine.host}: {function}() must return a dict of tensors shaped {shapes}"
+            )
+        return dict(results)

@@ -1,0 +1,76 @@
+"""What travels between a sweep and the processes that measure for it. All of it is plain data."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from kernelpick.jit.backend import Request
+from kernelpick.jit.program import Program, Step
+from kernelpick.variants.dispatch import Buffer
+from kernelpick.variants.expr import Value
+from kernelpick.variants.problem import Layout
+
+# Beside OK and WRONG. The last three take the measuring process with them.
+COMPILE_ERROR, ERROR, UNCHECKED, HANG, ABORT, CRASH = (
+    "compile_error",
+    "error",
+    "unchecked",
+    "hang",
+    "abort",
+    "crash",
+)
+
+
+class Row(NamedTuple):
+    """One variant on the job's problem."""
+
+    variant: Mapping[str, Value]  # its `Variant.row`
+    steps: list[Any]  # from `pack_steps`
+    workspace_bytes: int
+    timed: bool  # false for a variant that is there only to vote on the right result
+
+
+class Job(NamedTuple):
+    engine: str  # its folder
+    problem: Mapping[str, Value]
+    rows: list[Row]
+    requests: dict[str, list[Any]]  # the binaries that the rows name, each as `pack_request` gives it
+    samples: int  # for the leaders
+    seconds: float  # after which no more rows are started
+    timeout: float  # for one launch
+
+
+class Reading(NamedTuple):
+    status: str
+    time_us: float | None = None
+    reason: str = ""
+
+
+class Report(NamedTuple):
+    readings: list[Reading | None]  # for each row; None if it was not reached
+    baseline_us: float | None
+    seconds: float
+
+
+def pack_steps(program: Program, names: Mapping[Request, str]) -> list[Any]:
+    """Each step's request is given by its name in the job."""
+    return [
+        [
+            step.name,
+            names[step.request],
+            step.grid,
+            [{"buffer": a} if isinstance(a, Buffer) else a for a in step.args],
+        ]
+        for step in program.steps
+    ]
+
+
+def unpack_steps(steps: list[Any], requests: Mapping[str, Request]) -> tuple[Step, ...]:
+    def argument(arg: Any) -> Any:
+        if not isinstance(arg, dict):
+            return arg
+        name, layout, offset = arg["buffer"]
+        return Buffer(name, Layout(*layout), offset)
+
+    return tuple(
+        Step(name, requests[request], grid, list(map(argument, args))) for name, request, grid, args in steps
+    )

@@ -1,0 +1,94 @@
+"""An engine and its problems, as a space to search."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelpick.heuristics.rules import Rules
+from kernelpick.jit.backend import context_of
+from kernelpick.jit.program import lower
+from kernelpick.variants.engine import EngineSpec
+from kernelpick.variants.expr import Column, Ref, Value, as_mask, evaluate, evaluate_columns
+from kernelpick.variants.problem import Problem
+from kernelpick.variants.target import Target
+from kernelpick.variants.template import TEMPLATE, Metadata, Variant
+
+MOST_LISTED = 50_000  # points before constraints; a larger space is sampled
+
+
+class EngineSpace:
+    def __init__(self, engine: EngineSpec, problems: Sequence[Problem], target: Target) -> None:
+        self.engine, self.target = engine, target
+        self.bound = problems
+        self.problems = [problem.values for problem in problems]
+        self.workload = engine.workload
+        self._context = context_of(target)
+        self._templates = [template for template in engine.templates if template.runs_on(target.arch)]
+        self._variants: dict[Hashable, Variant | None] = {}
+        self._applies: dict[Variant, NDArray[np.bool_]] = {}
+        criteria = Rules(engine, target).criteria
+        assert criteria, "an engine with a host module has only expressions for matchers"
+        self._criteria = criteria
+        self._columns = {
+            name: Column.of(evaluate(Ref(name), problem.env) for problem in problems)
+            for name in criteria.refs - self._context.keys()
+            if not name.startswith(("kernel.", "compiler."))
+        }
+
+    @cached_property
+    def domains(self) -> Mapping[str, Sequence[Value]]:
+        blocks = [block for template in self._templates for block in template.blocks]
+        fields = {name: [value for block in blocks for value in block[name]] for name in self.engine.fields}
+        ids = [str(template.id) for template in self._templates]
+        return {TEMPLATE: ids} | {name: list(dict.fromkeys(values)) for name, values in fields.items()}
+
+    @cached_property
+    def families(self) -> Sequence[int]:
+        """Problems are of one family when one variant needs the same binaries for them."""
+        firsts = [
+            Variant(template, {name: values[0] for name, values in template.blocks[0].items()})
+            for pack in self.engine.packs
+            for template in pack.templates[:1]
+        ]
+        numbers: dict[Hashable, int] = {}
+        families = []
+        for place, problem in enumerate(self.bound):
+            probes = [variant for variant in firsts if self._applies_to(variant)[place]]
+            programs = [lower(self.engine, variant, problem, self.target) for variant in probes]
+            requests = tuple(step.request for program in programs for step in program.steps)
+            families.append(numbers.setdefault(requests, len(numbers)))
+        return families
+
+    def listed(self) -> Sequence[Metadata] | None:
+        if sum(template.points for template in self.engine.templates) > MOST_LISTED:
+            return None
+        catalog = self.engine.expand(self._context)
+        return [variant.row for variant in catalog if variant.template.runs_on(self.target.arch)]
+
+    def holds(self, point: Metadata) -> bool:
+        return self.find(point) is not None
+
+    def find(self, point: Metadata) -> Variant | None:
+        key = frozenset(point.items())
+        if key not in self._variants:
+            self._variants[key] = self.engine.find(point, self._context)
+        return self._variants[key]
+
+    def seen(self) -> list[Variant]:
+        """The variants that the search has asked about so far."""
+        return list(filter(None, self._variants.values()))
+
+    def applies(self, variants: Sequence[Metadata]) -> NDArray[np.bool_]:
+        table = np.zeros((len(self.problems), len(variants)), dtype=bool)
+        for place, point in enumerate(variants):
+            if variant := self.find(point):
+                table[:, place] = self._applies_to(variant)
+        return table
+
+    def _applies_to(self, variant: Variant) -> NDArray[np.bool_]:
+        if variant not in self._applies:
+            (result,) = evaluate_columns([self._criteria], {**self._context, **self._columns, **variant.env})
+            self._applies[variant] = as_mask(result, len(self.problems))
+        return self._applies[variant]

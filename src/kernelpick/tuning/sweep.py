@@ -1,0 +1,196 @@
+"""Sweeps: spending a budget on measurements, into a folder that a later run resumes."""
+
+import json
+import math
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from statistics import geometric_mean
+from typing import Any, Literal
+
+from kernelpick.heuristics.search import Replay, search
+from kernelpick.heuristics.search.space import OK, REJECTING, Budget, Measure, Outcome, Space, Visit
+from kernelpick.heuristics.timings import Timings
+from kernelpick.jit.device import INTERPRETER
+from kernelpick.models import origin_of
+from kernelpick.runtime import default_compiler
+from kernelpick.tuning.budget import Clock
+from kernelpick.tuning.cluster import Cluster, LocalCluster, common_device
+from kernelpick.tuning.folder import RESULT, STUDY, WINNERS, History, RunFolder
+from kernelpick.tuning.host import Host
+from kernelpick.tuning.measurer import Measurer, Method
+from kernelpick.tuning.progress import Progress
+from kernelpick.tuning.space import EngineSpace
+from kernelpick.variants.engine import EngineSpec
+from kernelpick.variants.problem import Problem
+from kernelpick.variants.target import Target
+
+CONFIRMING = 0.05  # of the budget, kept for timing the winners again
+FACTS = ("shared_bytes", "registers", "spills")
+
+
+@dataclass(frozen=True)
+class Search:
+    budget: float  # seconds on a device, or rows of a table
+    strategy: Literal["guided", "random"] = "guided"
+    seed: int = 0
+
+    def run(
+        self, space: Space, measure: Measure, budget: Budget, history: History, folder: RunFolder
+    ) -> None:
+        study = folder.path / STUDY
+        search(
+            space,
+            measure,
+            budget,
+            history=history.outcomes,
+            strategy=self.strategy,
+            seed=self.seed,
+            study=study,
+        )
+
+
+class Rig:
+    """Devices that are held for one engine's sweeps."""
+
+    def __init__(self, engine: EngineSpec, cluster: Cluster, method: Method, progress: Progress) -> None:
+        self._engine, self._cluster, self._progress = engine, cluster, progress
+        self._device = common_device(cluster.devices)
+        self.target = Target(**self._device["target"])
+        interpreted, voting = self._device["name"] == INTERPRETER, not Host(engine).has("reference")
+        self._method = replace(method, interpreted=interpreted, voting=voting)
+
+    def sweep(self, problems: Sequence[Problem], folder: RunFolder, plan: Search) -> dict[str, Any]:
+        """Search, then time the winners again. Returns what is also written to the folder's result."""
+        space = EngineSpace(self._engine, problems, self.target)
+        settings = {
+            "origin": origin_of(self._engine, self._device["name"], self._device["versions"]),
+            "budget": None if math.isinf(plan.budget) else plan.budget,
+            "strategy": plan.strategy,
+            "seed": plan.seed,
+            "samples": self._method.samples,
+        }
+        history = folder.begin(space, settings, FACTS)
+        if (earlier := folder.result()) and earlier["budget"] == settings["budget"]:
+            return earlier
+        (folder.path / RESULT).unlink(missing_ok=True)
+        clock = Clock((1 - CONFIRMING) * plan.budget, history.spent, self._cluster.compilers)
+        measurer, outcomes = Measurer(space, self._cluster, self._method), list(history.outcomes)
+
+        def record(found: Sequence[Outcome], baseline: float | None) -> None:
+            ids = [variant.id for each in found if (variant := space.find(each.variant))]
+            folder.append(found, ids, baseline, clock.spent)
+            outcomes.extend(found)
+            self._progress.count(found)
+
+        def measure(visits: Sequence[Visit]) -> Sequence[Outcome]:
+            return measurer.measure(visits, clock, record)
+
+        with self._progress.running(clock, outcomes, space):
+            plan.run(space, measure, clock, history, folder)
+            rate = (len(outcomes) - len(history.outcomes)) / (measurer.seconds or math.inf)
+            clock.total = max(plan.budget, clock.spent + CONFIRMING * plan.budget / 2)
+            confirmed = _confirm(measurer, clock, outcomes, folder)
+        figures = {"rows_per_second": round(rate), "winners": confirmed}
+        return _finish(folder, settings["budget"], clock.spent, outcomes, figures)
+
+    def time(self, problems: Sequence[Problem], visits: Sequence[Visit]) -> list[Outcome]:
+        """Time these and record nothing."""
+        measurer = Measurer(EngineSpace(self._engine, problems, self.target), self._cluster, self._method)
+        return measurer.measure(visits, Clock(math.inf, 0, 1), lambda found, baseline: None)
+
+
+@contextmanager
+def open_rig(engine: EngineSpec, method: Method, dask: str | None, progress: Progress) -> Iterator[Rig]:
+    cluster: Cluster
+    if dask:
+        from kernelpick.tuning.dask_cluster import DaskCluster
+
+        cluster = DaskCluster(dask, progress.waiting)
+    else:
+        cluster = LocalCluster(default_compiler(), progress.waiting)
+    # The threads that feed the devices must not wait 5 ms for the interpreter lock at every message.
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(0.0002)
+    try:
+        with closing(cluster):
+            yield Rig(engine, cluster, method, progress)
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def replay(
+    table: Timings, name: str, target: Target, folder: RunFolder, plan: Search, progress: Progress
+) -> dict[str, Any]:
+    """The same search against recorded timings. It sees only the rows that it pays for."""
+    space = Replay(table, target, plan.budget)
+    origin = {"replay": name, "rows": str(len(table.time))}
+    settings = {
+        "origin": origin,
+        "budget": plan.budget,
+        "strategy": plan.strategy,
+        "seed": plan.seed,
+        "samples": 1,
+    }
+    history = folder.begin(space, settings, list(table.facts.columns))
+    space.budget.spent, outcomes = len(history.outcomes), list(history.outcomes)
+
+    def measure(visits: Sequence[Visit]) -> Sequence[Outcome]:
+        found = space.measure(visits)
+        folder.append(found, [""] * len(found), None, space.budget.spent)
+        outcomes.extend(found)
+        progress.count(found)
+        return found
+
+    with progress.running(space.budget, outcomes, space):
+        plan.run(space, measure, space.budget, history, folder)
+    return _finish(folder, plan.budget, space.budget.spent, outcomes, {})
+
+
+def _confirm(
+    measurer: Measurer, clock: Clock, outcomes: Sequence[Outcome], folder: RunFolder
+) -> dict[str, Any]:
+    """Time each problem's winner again: the least of many noisy times is biased low."""
+    rejected = [each.variant for each in outcomes if each.status in REJECTING]
+    winners: dict[int, Outcome] = {}
+    for each in sorted((each for each in outcomes if each.status == OK), key=lambda each: each.time or 0):
+        if each.problem not in winners and each.variant not in rejected:
+            winners[each.problem] = each
+    rows: list[tuple[Outcome, dict[str, Any]]] = []
+
+    def record(found: Sequence[Outcome], baseline: float | None) -> None:
+        for each in found:
+            times = {"search_us": winners[each.problem].time, "again_us": each.time, "baseline_us": baseline}
+            rows.append((each, {"status": each.status, **times}))
+
+    measurer.measure(
+        [Visit(problem, [winners[problem].variant]) for problem in sorted(winners)], clock, record
+    )
+    folder.write_table(WINNERS, rows)
+
+    def ratio(over: str, under: str) -> float | None:
+        ratios = [times[over] / times[under] for _, times in rows if times[over] and times[under]]
+        return round(geometric_mean(ratios), 4) if ratios else None
+
+    return {
+        "timed_again": len(rows),
+        "again_over_search": ratio("again_us", "search_us"),
+        "speed_over_baseline": ratio("baseline_us", "again_us"),
+    }
+
+
+def _finish(
+    folder: RunFolder, budget: object, spent: float, outcomes: Sequence[Outcome], figures: dict[str, Any]
+) -> dict[str, Any]:
+    result = {
+        "budget": budget,
+        "spent": round(spent, 1),
+        "rows": len(outcomes),
+        "problems": len({each.problem for each in outcomes}),
+        "statuses": dict(Counter(each.status for each in outcomes)),
+        **figures,
+    }
+    folder.write(RESULT, json.dumps(result, indent=2) + "\n")
+    return result

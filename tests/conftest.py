@@ -1,0 +1,51 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    # Launches run in Triton's interpreter. Compiling is unaffected, since it happens in worker processes.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("KERNELPICK_")]:
+            patch.delenv(name)
+        patch.setenv("KERNELPICK_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _own_models(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELPICK_MODEL_DIR", str(tmp_path / "installed"))
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process."""
+    from kernelpick.cli import main
+    from support import Ran
+
+    def run(*args):
+        with pytest.raises(SystemExit) as exit:
+            main([str(arg) for arg in args])
+        return Ran(exit.value.code, *capsys.readouterr())
+
+    return run

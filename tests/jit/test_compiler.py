@@ -1,0 +1,160 @@
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from kernelpick.cache import Cache
+from kernelpick.jit import triton_backend
+from kernelpick.jit.backend import CompileError
+from kernelpick.jit.code_object import amdgpu_metadata
+from kernelpick.jit.compiler import Compiler, cache_key
+from kernelpick.jit.program import lower
+from kernelpick.registry import shipped
+from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.errors import InputError
+from kernelpick.variants.problem import Layout
+from kernelpick.variants.target import find_target
+from support import HELPERS, KERNELS, launch, write_toy
+
+GFX942 = find_target("gfx942")
+GEMM = load_engine(shipped()["gemm"])
+TILE = {"block_m": 64, "block_n": 64, "block_k": 64, "num_warps": 4, "num_stages": 2}
+
+
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
+    compiler = Compiler(Cache(tmp_path_factory.mktemp("binaries")), timeout=120)
+    yield compiler
+    compiler.interrupt()
+
+
+def toy_request(folder, n=64, layouts=None, target=GFX942):
+    engine = load_engine(folder)
+    problem = engine.signature.problem({"n": n}, layouts)
+    return lower(engine, engine.expand({})[0], problem, target).steps[0].request
+
+
+def gemm_requests(target=GFX942, tile=TILE, **sizes):
+    problem = GEMM.signature.problem({"m": 64, "n": 4096, "k": 4096, "dtype": "bf16"} | sizes)
+    return [step.request for step in lower(GEMM, GEMM.find(tile, {}), problem, target).steps]
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "sm_80", "sm_90"])
+def test_gemm_compiles_for_every_arch(compiler, arch):
+    target = find_target(arch)
+    binary = compiler.get(*gemm_requests(target), target).binary
+    assert binary.code[:4] == b"\x7fELF"
+    assert 8192 <= binary.shared_bytes <= 65536
+    assert (binary.spills, binary.threads) == (0, 4 * target.warp_size)
+    assert 16 < binary.registers <= 256
+    if target.vendor == "amd":
+        metadata = amdgpu_metadata(binary.code)
+        assert metadata["amdhsa.target"].endswith(arch)
+        assert metadata["amdhsa.kernels"][0][".name"] == "gemm"
+
+
+def test_batch_size_and_split_count_need_no_new_binary():
+    assert gemm_requests(m=1) == gemm_requests(m=15) == gemm_requests(m=16)
+    two, four = (gemm_requests(tile=TILE | {"split_k": count}) for count in (2, 4))
+    assert two[0] == four[0]
+
+
+def test_specialisation_is_part_of_the_key(tmp_path):
+    folder, layout = write_toy(tmp_path), Layout.contiguous("fp32", (64,))
+    requests = [
+        toy_request(folder),
+        toy_request(folder, n=65),
+        toy_request(folder, n=1),
+        toy_request(folder, n=2**31),
+        toy_request(folder, layouts={"x": layout._replace(aligned=False)}),
+        toy_request(folder, layouts={"x": layout._replace(small=False)}),
+        toy_request(folder, target=find_target("gfx90a")),
+    ]
+    assert len(set(map(cache_key, requests))) == len(requests)
+    assert cache_key(toy_request(folder, n=4096)) == cache_key(requests[0])
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"kernels": KERNELS.replace("+ helpers.SHIFT", "+ helpers.SHIFT + 1")},
+        {"helpers": HELPERS.replace("values * FACTOR", "values + FACTOR")},
+        {"helpers": HELPERS.replace("constexpr(2)", "constexpr(3)")},
+        {"helpers": HELPERS.replace("constexpr(0)", "constexpr(5)")},
+    ],
+    ids=["kernel", "helper", "the helper's global", "another module's constant"],
+)
+def test_an_edit_gives_a_new_binary_and_keeps_the_id(compiler, tmp_path, edit):
+    before = compiler.get(toy_request(write_toy(tmp_path)), GFX942)
+    ids = [variant.id for variant in load_engine(tmp_path).expand({})]
+    after = compiler.get(toy_request(write_toy(tmp_path, **edit)), GFX942)
+    assert not after.cached
+    assert after.binary.code != before.binary.code
+    assert [variant.id for variant in load_engine(tmp_path).expand({})] == ids
+
+
+def test_a_comment_or_a_move_keeps_the_key(tmp_path):
+    moved = write_toy(tmp_path / "b", kernels="# a remark\n\n" + KERNELS)
+    assert cache_key(toy_request(write_toy(tmp_path / "a"))) == cache_key(toy_request(moved))
+
+
+def test_another_compiler_changes_the_key(tmp_path, monkeypatch):
+    request = toy_request(write_toy(tmp_path))
+    before = cache_key(request)
+    monkeypatch.setattr(triton_backend, "build", lambda: "9.9")
+    assert cache_key(request) != before
+
+
+def test_threads_compile_a_binary_once(compiler, tmp_path):
+    request = toy_request(write_toy(tmp_path, helpers=HELPERS.replace("(2)", "(77)")))
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: compiler.get(request, GFX942), range(4)))
+    assert sorted(result.cached for result in results) == [False, True, True, True]
+
+
+def test_a_refusal_is_remembered_on_disk(compiler, tmp_path, monkeypatch):
+    request = toy_request(write_toy(tmp_path, udd={"launches": [launch(constants={"BLOCK": 48})]}))
+    with pytest.raises(CompileError, match="power of 2"):
+        compiler.get(request, GFX942)
+    later = Compiler(compiler.cache, timeout=120)
+    monkeypatch.delattr(Compiler, "_compile")
+    with pytest.raises(CompileError, match="power of 2"):
+        later.get(request, GFX942)
+
+
+def test_a_time_out_is_not_remembered_on_disk(compiler, tmp_path):
+    request = toy_request(write_toy(tmp_path, helpers=HELPERS.replace("(2)", "(78)")))
+    with pytest.raises(CompileError, match=r"no answer within 0\.001 s"):
+        Compiler(compiler.cache, timeout=0.001).get(request, GFX942)
+    assert not compiler.get(request, GFX942).cached
+
+
+def test_the_compilers_figure_rejects_what_does_not_fit(compiler):
+    with pytest.raises(CompileError, match=r"needs [\d,]+ bytes of shared memory; .* has 4,096"):
+        compiler.get(*gemm_requests(), replace(GFX942, lds_size=4096))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"udd": {"launches": [launch(options={"num_wraps": 2})]}}, "did you mean 'num_warps'"),
+        ({"udd": {"launches": [launch(options={"maxnreg": 64})]}}, "gfx942 has no option 'maxnreg'"),
+        ({"udd": {"launches": [launch(constants={})]}}, "needs 'BLOCK'"),
+        ({"udd": {"launches": [launch(constants={"BLOK": 32})]}}, "did you mean 'BLOCK'"),
+        ({"kernels": KERNELS.replace("def scale", "def scales")}, "no Triton kernel 'scale'"),
+        ({"kernels": KERNELS.replace("from . import", "import")}, r"write `from \.helpers import"),
+        ({"kernels": "def ("}, "SyntaxError"),
+    ],
+)
+def test_wiring_faults(tmp_path, changes, words):
+    with pytest.raises(InputError, match=words):
+        toy_request(write_toy(tmp_path, **changes))
+
+
+def test_triton_heuristics_are_honoured(tmp_path):
+    wrapper = '@triton.heuristics({"BLOCK": lambda args: triton.next_power_of_2(args["x"].shape[0])})\n'
+    kernels = KERNELS.replace("@triton.jit", wrapper + "@triton.jit")
+    request = toy_request(
+        write_toy(tmp_path, kernels=kernels, udd={"launches": [launch(constants={})]}), n=100
+    )
+    assert '["constexpr",128]' in request.spec

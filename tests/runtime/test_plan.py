@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+import kernelpick as kp
+from support import write_toy
+
+SIZES = {"m": 4, "n": 32, "k": 256, "dtype": "fp16"}
+
+
+@pytest.fixture
+def tensors(device):
+    return torch.ones(4, 256, device=device).half(), torch.ones(32, 256, device=device).half()
+
+
+@pytest.fixture
+def plan():
+    return kp.engine("kernelpick:gemm").plan(**SIZES, knobs={"split_k": 2})
+
+
+def test_a_plan_from_sizes_takes_tensors_by_place_or_name(plan, tensors):
+    x, weight = tensors
+    out = torch.empty(4, 32, dtype=x.dtype, device=x.device)
+    assert plan(x, weight=weight, out=out) is out
+    assert out.eq(256).all()
+
+
+def test_launch_uses_what_it_is_given(plan, tensors, device):
+    out = torch.empty(4, 32, dtype=torch.float16, device=device)
+    workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=device)
+    plan.launch(*tensors, None, out, workspace=workspace)
+    assert out.eq(256).all()
+    assert workspace.view(torch.float32).eq(128).all()
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (
+            lambda plan, x, w: plan(x.bfloat16(), w),
+            "x has dtype torch.bfloat16, but this plan needs torch.float16",
+        ),
+        (lambda plan, x, w: plan(x[:3], w), r"x has shape \[3, 256\]"),
+        (lambda plan, x, w: plan(x, w.T.contiguous().T), r"weight has strides \(1, 32\)"),
+        (lambda plan, x, w: plan(w.view(-1)[1:1025].view(4, 256), w), "needs a multiple of 16"),
+        (lambda plan, x, w: plan(x, w, x[0, :32]), "made without bias"),
+        (lambda plan, x, w: plan(x), "weight must be a tensor"),
+        (lambda plan, x, w: plan(x, wieght=w), "did you mean 'weight'"),
+        (lambda plan, x, w: plan(x, w, x=x), "given twice"),
+        (
+            lambda plan, x, w: plan(x, w, out=w.view(-1)[:128].view(4, 32)),
+            "out is written, but shares memory with weight",
+        ),
+        (lambda plan, x, w: plan(x, w, workspace=x.new_empty(8, dtype=torch.uint8)), "at least 1,024 bytes"),
+    ],
+)
+def test_arguments_that_do_not_fit(plan, tensors, call, words):
+    with pytest.raises(kp.InputError, match=words):
+        call(plan, *tensors)
+
+
+def test_an_output_may_not_overlap_itself(tensors):
+    with pytest.raises(kp.InputError, match="make elements overlap"):
+        kp.engine("gemm")(*tensors, out=tensors[0].new_empty(1, 32).expand(4, 32))
+
+
+def test_a_users_engine_runs_and_keeps_few_plans(tmp_path, device, monkeypatch):
+    monkeypatch.setattr("kernelpick.runtime.MOST_PLANS", 3)
+    engine = kp.engine(write_toy(tmp_path))
+    for n in range(33, 40):
+        x = torch.randn(n, device=device)
+        assert torch.equal(engine(x), 2 * x)
+    assert len(engine._plans) == 3

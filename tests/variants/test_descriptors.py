@@ -1,0 +1,130 @@
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.errors import InputError
+from support import id_of, launch, toy_descriptors, write_toy
+
+SOURCE = {"kind": "triton", "source": "kernels.py", "entry": "scale"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "words"),
+    [
+        ("ukd", {"grid_variant": []}, "unknown key 'grid_variant'; did you mean 'grid_variants'?"),
+        ("ukd", {"version": "2.0"}, "version: this kernelpick reads format 1.0 to 1.2, not 2.0"),
+        ("ukd", {"id": "seven"}, "id: Input should be a valid UUID"),
+        ("ukd", {"priority": "high"}, 'priority: Input should be a valid integer; found "high"'),
+        ("ukd", {"metadata": {"blok": 32}}, "metadata: 'blok' is not a field; did you mean 'block'?"),
+        (
+            "ukd",
+            {"grid_variants": [{}, {"block": 48}]},
+            "grid_variants[1]: block is 48; it must be one of 32, 64",
+        ),
+        ("ukd", {"enum": {"num_warps": [True]}}, "enum: num_warps is True; it must be a 64-bit integer"),
+        ("ukd", {"enum": {"num_warps": []}}, "enum.num_warps: List should have at least 1 item"),
+        ("ukd", {"fields": []}, "the field 'block' has no value"),
+        ("ukd", {"constraints": ["block <"]}, "constraints[0]: cannot read the expression 'block <'"),
+        ("ukd", {"constraints": ["n > 3"]}, "constraints[0]: 'n' cannot be read here"),
+        (
+            "ukd",
+            {"kernel_source": SOURCE | {"source": "../x.py"}},
+            "kernel_source.source: '../x.py' lies outside",
+        ),
+        (
+            "ukd",
+            {"kernel_source": None, "sources": {"other": SOURCE}},
+            "sources: must name the dispatch's launches",
+        ),
+        ("kdp", {"matchers": [id_of("nothing")]}, "matchers[0]: no *.umd.json"),
+        ("kdp", {"kernelDescriptors": [id_of("ukd")] * 2}, "already lists the kernel"),
+        ("kdp", {"kernelDescriptors": [{"version": "1.0"}]}, "kernelDescriptors[0].id: this key is required"),
+        ("umd", {"scope": "graph"}, "criteria: 'block' cannot be read here"),
+        ("umd", {"criteria": "device.cu_cont > 1"}, "did you mean 'device.cu_count'?"),
+        ("udd", {"launches": [launch(grid={"x": "m"})]}, "launches[0].grid.x: 'm' cannot be read here"),
+        ("udd", {"launches": [launch(), launch()]}, "launches[1].name: the name 'main' is already in use"),
+        (
+            "kmd",
+            {"fields": [{"name": "a", "type": "int", "enum": [1], "default_value": 2}]},
+            "default_value: a is 2",
+        ),
+        ("ued", {"name": "scale"}, "name: String should match"),
+    ],
+)
+def test_a_fault_names_the_file_the_place_and_the_cause(tmp_path, kind, change, words):
+    with pytest.raises(InputError) as error:
+        load_engine(write_toy(tmp_path, **{kind: change}))
+    assert str(error.value).startswith(str(tmp_path / f"toy.{kind}.json"))
+    assert words in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b'{\n /* a\n b */ "id": 1,\n}', "line 4, column 1|line 3, column 14"),
+        (b'{"id": 1, "id": 2}', "'id' appears twice"),
+        (b"[]", "should be an object"),
+        (b"", "invalid JSON"),
+        (b'{"name": "\xe9"}', "UTF-8"),
+        (b"[" * 100_000, "nested too deeply"),
+    ],
+    ids=range(6),
+)
+def test_broken_json(tmp_path, data, words):
+    (write_toy(tmp_path) / "toy.ukd.json").write_bytes(data)
+    with pytest.raises(InputError, match=f"toy.ukd.json: .*({words})"):
+        load_engine(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_comments_marks_and_windows_line_ends(tmp_path, encoding):
+    file = write_toy(tmp_path, ukd={"name": "a // b", "x-note": 1, "provenance": {}}) / "toy.ukd.json"
+    text = f"// one\n{file.read_text()} /* two */".replace("\n", "\r\n")
+    file.write_bytes(text.encode(encoding))
+    assert load_engine(tmp_path).templates[0].name == "a // b"
+
+
+def test_a_name_in_two_scopes_must_be_qualified(tmp_path):
+    problem = [{"name": "n", "type": "int"}, {"name": "block", "type": "int"}]
+    with pytest.raises(InputError, match=r"write kernel\.block or problem\.block"):
+        load_engine(write_toy(tmp_path, ued={"problem": problem}))
+
+
+def test_a_folder_needs_one_engine(tmp_path):
+    with pytest.raises(InputError, match="exactly one engine"):
+        load_engine(tmp_path)
+
+
+def test_loading_runs_none_of_the_packs_python(tmp_path):
+    poison = "raise SystemExit"
+    assert len(load_engine(write_toy(tmp_path, kernels=poison, host=poison)).expand({})) == 3
+
+
+def places(node, path=()):
+    yield path
+    if isinstance(node, dict | list):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from places(child, (*path, key))
+
+
+@settings(max_examples=400, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.sampled_from([path for path in places(toy_descriptors()) if len(path) > 1]),
+    st.sampled_from(
+        [None, True, -1, 1e308, 10**30, "", "$", "a\0", "block", [], [[]], [None], {}, {"+": {}}]
+    ),
+)
+def test_no_mutation_ends_in_a_traceback(tmp_path, path, value):
+    node = descriptors = toy_descriptors()
+    for key in path[:-1]:
+        node = node[key]
+    node[path[-1]] = value
+    for kind, body in descriptors.items():
+        (tmp_path / f"toy.{kind}.json").write_text(json.dumps(body))
+    try:
+        assert len(load_engine(tmp_path).expand({})) <= 3
+    except InputError as error:
+        assert str(tmp_path) in str(error)
