@@ -9,9 +9,9 @@ from kernelpick.heuristics.model import Ranker
 from kernelpick.heuristics.timings import Rows, Timings
 from kernelpick.heuristics.training import (
     Effort,
-    learn,
     feature_values,
     leader_weights,
+    learn,
     predict,
     to_inputs,
 )

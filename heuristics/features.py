@@ -25,8 +25,8 @@ def derive_features(timings: Timings, target: Target, *, seed: int = 0) -> tuple
     """Features for this table, the most basic first. None is constant on it, or a copy of another."""
     timings = timings.merged()
     rng = np.random.default_rng(seed)
-    measured = _measured_columns(timings)
-    sizes, knobs = _sizes(measured), _knobs(measured)
+    problems, variants, facts = map(timings.measured, ("problem", "kernel", "compiled"))
+    sizes, knobs = _sizes(problems), list(_counts(variants))
 
     sample = _sample(timings, rng)
     env = sample.env(target, sample.problem, sample.variant)
@@ -36,27 +36,19 @@ def derive_features(timings: Timings, target: Target, *, seed: int = 0) -> tuple
         found = Structure((main.programs, *found.grids[:1]), (main.steps, *found.loops))
 
     candidates = chain(
-        _plain(measured, "kernel."),
-        _plain(measured, "problem."),
+        _plain(variants),
+        _plain(problems),
         _waves(found.grids[0]) if found.grids else (),
         _tiles([*found.grids[:1], *found.loops]),
         (op("divisible", size, 16) for size in sizes),  # compilers specialise on this, and vectorise loads
-        _plain(measured, "compiled."),
-        _launches(timings.workload, measured),
+        _plain(facts),
+        _launches(timings.workload, facts),
         _footprints(found),
         *map(_waves, found.grids[1:]),
         (op("divisible", size, 64) for size in sizes),
         (op("==", knob, 1) for knob in knobs),
     )
     return _distinct(candidates, timings, target, rng)
-
-
-def _measured_columns(timings: Timings) -> dict[str, Column]:
-    problems, variants = np.unique(timings.problem), np.unique(timings.variant)
-    return {
-        name: column.take(problems if name.startswith("problem.") else variants)
-        for name, column in timings.columns.items()
-    }
 
 
 def _sample(timings: Timings, rng: np.random.Generator) -> Timings:
@@ -69,11 +61,11 @@ def _sample(timings: Timings, rng: np.random.Generator) -> Timings:
     return timings.take(np.sort(rng.choice(len(weight), count, replace=False, p=weight / weight.sum())))
 
 
-def _counts(measured: dict[str, Column], scope: str) -> dict[Expr, Column]:
+def _counts(columns: dict[str, Column]) -> dict[Expr, Column]:
     """The columns of whole numbers. Zero and null, which usually mean "off", count as 1."""
     counts: dict[Expr, Column] = {}
-    for name, column in measured.items():
-        if name.startswith(scope) and column.kind == "number":
+    for name, column in columns.items():
+        if column.kind == "number":
             known = column.data[~np.isnan(column.data)]
             if known.size and known.min() >= 0 and known.max() > 1 and not (known % 1).any():
                 plain = bool((column.data >= 1).all())
@@ -81,9 +73,9 @@ def _counts(measured: dict[str, Column], scope: str) -> dict[Expr, Column]:
     return counts
 
 
-def _sizes(measured: dict[str, Column]) -> list[Expr]:
+def _sizes(problems: dict[str, Column]) -> list[Expr]:
     """The problem's sizes, and the quotient of two where one always divides the other, as groups do heads."""
-    counts = _counts(measured, "problem.")
+    counts = _counts(problems)
     varying = [size for size, column in counts.items() if isinstance(size, Ref) and np.ptp(column.data)]
     quotients = [
         op("ceil_div", a, b)
@@ -93,15 +85,9 @@ def _sizes(measured: dict[str, Column]) -> list[Expr]:
     return [*counts, *quotients[:2]]
 
 
-def _knobs(measured: dict[str, Column]) -> list[Expr]:
-    return list(_counts(measured, "kernel."))
-
-
-def _plain(measured: dict[str, Column], scope: str) -> Iterator[Expr]:
+def _plain(columns: dict[str, Column]) -> Iterator[Expr]:
     """Each column by itself: numbers on a logarithmic scale, and anything else as flags."""
-    for name, column in measured.items():
-        if not name.startswith(scope):
-            continue
+    for name, column in columns.items():
         ref, values = Ref(name), column.tolist()
         if column.kind == "coded":
             levels = Counter(value for value in values if value is not None).most_common(MAX_LEVELS)
@@ -135,7 +121,7 @@ def _footprints(found: Structure) -> Iterator[Expr]:
         yield _log(reduce(add, edges))
 
 
-def _launches(workload: Workload, measured: dict[str, Column]) -> Iterator[Expr]:
+def _launches(workload: Workload, facts: dict[str, Column]) -> Iterator[Expr]:
     if not workload:
         return
     main = _main_launch(workload)
@@ -145,9 +131,9 @@ def _launches(workload: Workload, measured: dict[str, Column]) -> Iterator[Expr]
 
     threads = main.warps * Ref("device.warp_size")
     limits = [op("//", Ref("device.warps_per_cu"), main.warps)]
-    if "compiled.shared_bytes" in measured:
+    if "compiled.shared_bytes" in facts:
         limits.append(op("//", Ref("device.lds_per_cu"), op("max", Ref("compiled.shared_bytes"), 1)))
-    if "compiled.registers" in measured:
+    if "compiled.registers" in facts:
         limits.append(op("//", Ref("device.registers_per_cu"), Ref("compiled.registers") * threads))
     resident = op("max", op("min", *limits), 1)
     yield _log(resident)

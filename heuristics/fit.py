@@ -1,9 +1,8 @@
 """Fitting a model to a table of timings."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
+from kernelpick.heuristics.coverage import range_of
 from kernelpick.heuristics.distillation import distil
 from kernelpick.heuristics.features import derive_features
 from kernelpick.heuristics.model import Model
@@ -11,7 +10,6 @@ from kernelpick.heuristics.shortlist import choose_shortlist
 from kernelpick.heuristics.timings import Timings
 from kernelpick.heuristics.training import Effort, train
 from kernelpick.variants.errors import InputError
-from kernelpick.variants.expr import Expr, Lit, Ref, op
 from kernelpick.variants.target import Target
 
 LEAST_PROBLEMS = 3
@@ -22,8 +20,10 @@ STUDENT = Effort(networks=1, layers=(60, 60), rounds=40, rows=100_000, decay=1e-
 def fit(timings: Timings, target: Target, *, seed: int = 0) -> Model:
     """Derive features, train the ranker and choose the shortlist. The same inputs give the same model."""
     timings = timings.merged()
-    _check(timings)
+    check_fittable(timings)
     features = derive_features(timings, target, seed=seed)
+    if not any(name.startswith("kernel.") for feature in features for name in feature.refs):
+        raise InputError("the variant columns do not tell the variants apart; name the columns that do")
     teacher = train(features, timings, target, TEACHER, seed=seed)
     chosen = choose_shortlist(timings, teacher, target)
     ranker = distil(teacher, timings, target, chosen, STUDENT, seed=seed)
@@ -34,11 +34,12 @@ def fit(timings: Timings, target: Target, *, seed: int = 0) -> Model:
         shortlist=tuple(variants[row] for row in chosen),
         facts={name: tuple(facts[row][name] for row in chosen) for name in facts[0]},
         rejected=tuple(variants[row] for row in sorted(timings.rejected)),
-        in_range=op("and", Lit(True), *_bounds(timings)),
+        in_range=range_of(timings.measured("problem")),
     )
 
 
-def _check(timings: Timings) -> None:
+def check_fittable(timings: Timings) -> None:
+    """Say what is missing from merged timings that no model can be fitted to."""
     counts = np.bincount(timings.problem)
     problems, compared = np.count_nonzero(counts), np.count_nonzero(counts > 1)
     if not problems and timings.rejected:
@@ -52,22 +53,6 @@ def _check(timings: Timings) -> None:
         )
     if compared < LEAST_PROBLEMS:
         raise InputError(
-            f"the table is too small: fitting needs at least {LEAST_PROBLEMS} problems with two or more timed "
-            f"variants each, and it has {compared}; time more problems"
+            f"the table is too small: fitting needs at least {LEAST_PROBLEMS} problems with two or more "
+            f"timed variants each, and it has {compared}; time more problems"
         )
-
-
-def _bounds(timings: Timings) -> Iterator[Expr]:
-    """For each problem column, that its value lies among, or between, the measured ones."""
-    measured = np.unique(timings.problem)
-    for name, column in timings.columns.items():
-        if not name.startswith("problem."):
-            continue
-        ref, values = Ref(name), column.take(measured).tolist()
-        known = [value for value in dict.fromkeys(values) if value is not None]
-        if column.kind == "number" and known:
-            numbers = [value for value in known if isinstance(value, int | float)]
-            test = op("<=", min(numbers), ref, max(numbers))
-        else:
-            test = op("or", False, *(op("==", ref, value) for value in known))
-        yield op("or", op("!", op("present", ref)), test) if None in values else test

@@ -48,7 +48,7 @@ class Timings:
         """For each measurement, the best time of its problem over its own."""
         best = np.full(len(self.problems), np.inf)
         np.minimum.at(best, self.problem, self.time)
-        return best[self.problem] / self.time
+        return np.asarray(best[self.problem] / self.time)
 
     def env(self, target: Target, problem: Rows, variant: Rows) -> ColumnEnv:
         """What `evaluate_columns` needs for pairs of a problem and a variant, measured or not."""
@@ -57,6 +57,13 @@ class Timings:
             for name, column in self.columns.items()
         }
         return {**target.env, **taken}
+
+    def measured(self, scope: str) -> dict[str, Column]:
+        """The columns of `problem`, `kernel` or `compiled`, with only the rows that have a measurement."""
+        rows = np.unique(self.problem if scope == "problem" else self.variant)
+        return {
+            name: column.take(rows) for name, column in self.columns.items() if name.startswith(f"{scope}.")
+        }
 
     def records(self, scope: str) -> list[dict[str, Value]]:
         """The rows of `problem`, `kernel` or `compiled`, as plain values under the columns' own names."""
@@ -82,7 +89,7 @@ class Timings:
         kept = self.take(~np.isin(self.variant, list(self.rejected)))
         medians = pd.Series(kept.time).groupby(kept.problem * len(self.variants) + kept.variant).median()
         problem, variant = np.divmod(medians.index.to_numpy(np.intp), max(len(self.variants), 1))
-        return replace(self, problem=problem, variant=variant, time=medians.to_numpy(np.float64))
+        return replace(self, problem=problem, variant=variant, time=np.asarray(medians, np.float64))
 
     def by_problem(self) -> list[Rows]:
         """The measurements of each problem that has any, in the order of `problems`."""

@@ -38,7 +38,7 @@ QUICK = Effort(networks=3, layers=(32, 32), rounds=10, rows=16_000, decay=0.005)
 def train(
     features: Sequence[Expr], timings: Timings, target: Target, effort: Effort = QUICK, *, seed: int = 0
 ) -> Ranker:
-    """An ensemble fitted to the measurements. The default effort suits refitting between rounds of a search."""
+    """An ensemble fitted to the measurements. The default effort suits the rounds of a search."""
     timings = timings.merged()
     rng = np.random.default_rng(seed)
     values = feature_values(features, timings, target, timings.problem, timings.variant)
