@@ -44,7 +44,7 @@ class Forecast:
             self._ranker = train(self._features, timings, target, seed=seed)
 
     def promise(self, problems: Rows) -> Doubles:
-        """Problems x variants: a hopeful estimate of each open pair's efficiency, and -inf for the rest."""
+        """Problems x variants: a hopeful score for each open pair, and -inf for the rest."""
         timings, is_open = self._timings(), self._ledger.open[problems]
         if self._ranker is None:
             return np.where(is_open, merits(timings), -np.inf)

@@ -10,10 +10,10 @@ from kernelpick.heuristics.search.space import Budget
 from kernelpick.heuristics.timings import Rows
 
 THRIFT = 0.6  # a problem's rows go as its cost to the minus this
-LEAST_VISIT = 6  # rows
+LEAST_VISIT = 14  # rows; a small budget teaches more on fewer problems than spread over all
 VISITS = 2  # to each problem, as each has a cost of its own
-JITTER = 0.03  # of efficiency, so that similar problems try different near-leaders
-WILD_SHARE = 0.15  # of rows, taken at random so that the ranker learns what is slow
+JITTER = 0.02  # of a score, so that similar problems try different near-leaders
+WILD_SHARE = 0.2  # of rows and binaries, taken at random to show what is slow and what the ranker misses
 BINARY_SHARE = 0.22  # of the budget, for compiling
 
 
@@ -36,8 +36,8 @@ class Steering:
             binaries = self._binaries(costs, allowance)
             for family in np.unique(ledger.family[chosen]):
                 own = ledger.family[chosen] == family
-                promise[own] = _affordable(promise[own], ledger.built[family], binaries[family])
-        variants = [_variants(scores, size, rng) for scores, size in zip(promise, sizes, strict=True)]
+                promise[own] = _affordable(promise[own], ledger.built[family], binaries[family], rng)
+        variants = [_mostly_leaders(scores, size, rng) for scores, size in zip(promise, sizes, strict=True)]
         self._led[chosen] += list(map(len, variants))
         return dict(zip(chosen.tolist(), variants, strict=True))
 
@@ -47,7 +47,9 @@ class Steering:
         quota = _quotas(costs, self._led, room, self._budget.left)
         sizes = np.minimum(np.maximum(np.ceil(quota / VISITS), LEAST_VISIT), room).astype(np.intp)
         order = order[room[order] > 0]
-        order = order[np.argsort(np.round(VISITS * self._led[order] / quota[order]), kind="stable")]
+        # Where a visit is more than the quota, only the earlier problems of the spread come up for one.
+        turn = (self._led[order] + sizes[order] * np.linspace(0, 1, len(order))) / quota[order]
+        order = order[np.argsort(turn, kind="stable")]
         chosen = order[: 1 + np.searchsorted(np.cumsum((sizes * costs)[order]), allowance)]
         return chosen, sizes[chosen]
 
@@ -72,19 +74,20 @@ def _quotas(costs: Doubles, rows: Doubles, room: Rows, left: float) -> Doubles:
     return np.asarray(levels[min(int(np.searchsorted(spending, left)), len(levels) - 1)] * shape)
 
 
-def _affordable(promise: Doubles, built: NDArray[np.bool_], new: int) -> Doubles:
-    """One family's promise, with only the `new` unbuilt variants that its visits want most."""
+def _affordable(promise: Doubles, built: NDArray[np.bool_], new: int, rng: np.random.Generator) -> Doubles:
+    """One family's promise, with only `new` of its unbuilt variants: mostly those that its visits want."""
     is_open = np.isfinite(promise)
     if not is_open[:, built].any():
         new = max(new, LEAST_VISIT)
     place = np.argsort(np.argsort(-promise, axis=1), axis=1)
     demand = (is_open / (1 + place) ** 1.5).sum(axis=0)
-    unbuilt = np.flatnonzero(~built)
-    promise[:, unbuilt[np.argsort(-demand[unbuilt], kind="stable")[new:]]] = -np.inf
-    return promise
+    usable = built.copy()
+    usable[_mostly_leaders(np.where(is_open.any(axis=0) & ~built, demand, -np.inf), new, rng)] = True
+    return np.where(usable, promise, -np.inf)
 
 
-def _variants(promise: Doubles, size: int, rng: np.random.Generator) -> Rows:
-    ranked = np.argsort(-promise)[: np.isfinite(promise).sum()]
-    leaders = size - int(size * WILD_SHARE + rng.random())
-    return np.concatenate([ranked[:leaders], rng.permutation(ranked[leaders:])[: size - leaders]])
+def _mostly_leaders(scores: Doubles, count: int, rng: np.random.Generator) -> Rows:
+    """The places of the highest scores, and of a few other finite ones."""
+    ranked = np.argsort(-scores, kind="stable")[: np.isfinite(scores).sum()]
+    leaders = count - int(count * WILD_SHARE + rng.random())
+    return np.concatenate([ranked[:leaders], rng.permutation(ranked[leaders:])[: count - leaders]])

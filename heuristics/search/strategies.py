@@ -18,7 +18,7 @@ from kernelpick.heuristics.search.study import save
 from kernelpick.variants.errors import InputError
 
 # Shares of the budget
-SCOUTING = 0.15
+SCOUTING = 0.08
 SCOUTING_ROUND = 0.03
 STEERING_ROUND = 0.15
 THINKING = 0.09  # of what is spent so far; beyond it a round keeps the ranker that it has

@@ -81,13 +81,13 @@ class Device:
         return [(outcome.problem, *outcome.variant.values()) for outcome in self.outcomes]
 
     def efficiencies(self):
-        """Of each problem's best measured variant."""
+        """Of the best measured variant of each problem that has any."""
         variants, found = self.listed(), np.full(len(self.problems), np.inf)
         for outcome in self.outcomes:
             found[outcome.problem] = min(found[outcome.problem], outcome.time)
         rows = enumerate(self.applies(variants))
         best = [min(self.time(p, variants[v]) for v in np.flatnonzero(row)) for p, row in rows]
-        return best / found
+        return (best / found)[np.isfinite(found)]
 
 
 class Vast(Device):
@@ -105,8 +105,8 @@ class Vast(Device):
 
 
 def test_guided_search_finds_the_leaders_and_keeps_slow_rows():
-    guided, blind = Device(300).search(), Device(300).search(strategy="random")
-    assert len(guided.outcomes) == len(blind.outcomes) == 300
+    guided, blind = Device(450).search(), Device(450).search(strategy="random")
+    assert len(guided.outcomes) == len(blind.outcomes) == 450
     assert guided.efficiencies().mean() > 0.97 > blind.efficiencies().mean()
     assert (as_timings(guided, guided.outcomes).efficiency < 0.5).mean() > 0.1
 
@@ -193,17 +193,17 @@ def test_unanswered_pairs_are_not_asked_for_again():
 def test_a_killed_search_resumes_and_repeats_nothing(strategy):
     class Mortal(Device):
         def measure(self, visits):
-            if self.left < 200:
+            if self.left < 300:
                 raise Killed
             return super().measure(visits)
 
-    killed = Mortal(300)
+    killed = Mortal(450)
     with pytest.raises(Killed):
         killed.search(strategy=strategy)
-    resumed = Device(300, history=killed.outcomes).search(strategy=strategy)
-    assert len(killed.outcomes) < len(resumed.outcomes) == 300
+    resumed = Device(450, history=killed.outcomes).search(strategy=strategy)
+    assert len(killed.outcomes) < len(resumed.outcomes) == 450
     if strategy == "guided":  # it goes straight on to steering; a scout's visits are short and often slow
-        assert min(len(visit.variants) for visit in resumed.rounds[0]) >= 6
+        assert min(len(visit.variants) for visit in resumed.rounds[0]) >= 14
         assert resumed.efficiencies().mean() > 0.97
 
 
@@ -223,8 +223,13 @@ def test_costly_problems_get_fewer_rows():
             return 10.0 if problem >= 20 else 1.0
 
     rows = np.bincount([outcome.problem for outcome in Uneven(1600).search().outcomes], minlength=30)
-    assert rows.min() > 0
-    assert rows[:20].mean() > 2 * rows[20:].mean()
+    assert rows[:20].mean() > 2 * rows[20:].mean() > 0
+
+
+def test_a_small_budget_goes_deep_on_some_problems():
+    rows = np.bincount([outcome.problem for outcome in Device(400, problems=200).search().outcomes])
+    assert np.count_nonzero(rows) < 50
+    assert np.median(rows[rows > 0]) >= 14
 
 
 def test_a_rare_family_compiles_few_variants_but_good_ones():
