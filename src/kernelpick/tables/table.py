@@ -1,0 +1,85 @@
+"""A table as the texts of its cells, whatever file it came from."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from kernelpick.variants.errors import InputError, suggest
+
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
+
+
+def clean(text: str) -> str:
+    """Without padding, invisible marks or typographic spaces."""
+    return (text if text.isascii() else unicodedata.normalize("NFKC", text.translate(_INVISIBLE))).strip()
+
+
+def folded(name: str) -> str:
+    """What must agree for a heading to match a name. NumPy starts its header with `#`."""
+    return "_".join(clean(name).lstrip("#").casefold().replace("-", " ").split())
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    path: Path
+    header: list[str]
+    cells: NDArray[np.object_]  # rows x columns
+    lines: NDArray[np.intp]  # where each row is in the file
+    unit: str = "line"  # what `lines` counts
+    typed: bool = False  # the format has real numbers, so 1.234 is never in doubt
+
+    def find(self, name: str) -> int | None:
+        """The place of the column with this name, in any letter case if none has it exactly."""
+        places = [place for place, heading in enumerate(self.header) if heading == name]
+        places = places or [place for place, each in enumerate(self.header) if folded(each) == folded(name)]
+        if len(places) > 1:
+            raise InputError(
+                f"{self.path}: columns {places[0] + 1} and {places[1] + 1} are both called {name!r}; "
+                "rename or delete one"
+            )
+        return places[0] if places else None
+
+    def place(self, name: str) -> int:
+        place = self.find(name)
+        if place is None:
+            raise InputError(f"{self.path} has no column {name!r}; {self.suggest(name)}")
+        return place
+
+    def suggest(self, name: str) -> str:
+        headings = [" ".join(heading.split())[:40] for heading in self.header[:40] if heading]
+        hints = suggest(name, headings), suggest(name.upper(), headings), suggest(name.lower(), headings)
+        return next((hint for hint in hints if hint.endswith("?")), f"it has {', '.join(headings)}")
+
+    def column(self, place: int) -> "Cells":
+        codes, texts = pd.factorize(self.cells[:, place])
+        return Cells(self, self.header[place], [clean(text) for text in texts], codes)
+
+    def take(self, rows: NDArray[np.bool_] | Sequence[int]) -> "Table":
+        return replace(self, cells=self.cells[rows], lines=self.lines[rows])
+
+    def where(self, row: int) -> str:
+        return f"{self.path}: {self.unit} {self.lines[row]}"
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """One column. Each distinct text is held, and so read, once."""
+
+    table: Table
+    name: str
+    texts: list[str]  # in order of first appearance
+    codes: NDArray[np.intp]  # for each row, its place in `texts`
+
+    def where(self, code: int) -> str:
+        return self.table.where(int(np.argmax(self.codes == code)))
+
+    def fault(self, code: int, complaint: str) -> InputError:
+        text = self.texts[code]
+        return InputError(
+            f"{self.where(code)}: {self.name} is {repr(text[:60]) if text else 'empty'}{complaint}"
+        )

@@ -1,0 +1,120 @@
+"""Reading a table of measured times."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from kernelpick.heuristics.search.space import OK, REJECTING
+from kernelpick.heuristics.timings import Timings
+from kernelpick.tables.files import read_table
+from kernelpick.tables.numbers import Numbers
+from kernelpick.tables.table import Table
+from kernelpick.tables.values import as_series, distinct, read_values
+from kernelpick.variants.errors import InputError, KernelpickWarning
+from kernelpick.variants.expr import Value
+
+STATUS = "status"
+_INFINITE = frozenset(("inf", "infinity", "\u221e", "#num!", "#div/0!"))
+
+
+def read_timings(
+    path: str | os.PathLike[str],
+    problem: Sequence[str],
+    variant: Sequence[str],
+    time: str,
+    facts: Sequence[str] = (),
+    *,
+    like: Mapping[str, Value] | None = None,
+) -> Timings:
+    """A row is one run. Failed runs are left out and counted in a warning.
+
+    Columns take the names given here, whatever their letter case in the file. `like` has a sample value for
+    columns whose type a model has already fixed.
+    """
+    table = read_table(Path(path), [*problem, *variant, time, *facts])
+    _check_roles(table, {"problem": problem, "variant": variant, "time": [time], "facts": facts})
+    status = _status(table)
+    times, decimal = _times(table, time, excused=(status != OK) & (status != ""))
+    timed, wrong = np.isfinite(times) & (times > 0), np.isin(status, list(REJECTING))
+    if not timed.any():
+        raise InputError(f"{table.path}: no row has a time above 0 in {time!r}; name the column of times")
+
+    kept = timed | wrong
+    rows = table.take(kept)
+    problems, problem_of = distinct(rows, problem, may_be_empty=False, decimal=decimal, like=like)
+    variants, variant_of = distinct(rows, variant, may_be_empty=True, decimal=decimal, like=like)
+    timings = Timings(
+        problems=problems,
+        variants=variants,
+        facts=_facts(rows, facts, variant_of, decimal),
+        problem=problem_of,
+        variant=variant_of,
+        time=times[kept],
+        rejected=frozenset(variant_of[wrong[kept]].tolist()),
+    )
+    if not timed.all():
+        message = (
+            f"{table.path}: left out {np.count_nonzero(~timed):,} of {len(timed):,} rows as failed runs, with "
+            f"no time above 0 (the first is {table.unit} {table.lines[timed.argmin()]})"
+        )
+        warnings.warn(message, KernelpickWarning, stacklevel=2)
+    return timings.take(timed[kept])
+
+
+def _check_roles(table: Table, roles: Mapping[str, Sequence[str]]) -> None:
+    taken: dict[int, str] = {}
+    for role, names in roles.items():
+        if not names and role != "facts":
+            raise InputError(f"name at least one {role} column of {table.path}")
+        for name in names:
+            place = table.place(name)
+            if place in taken:
+                how = f"twice as {role}" if taken[place] == role else f"as both {taken[place]} and {role}"
+                raise InputError(f"{table.path}: the column {name!r} is named {how}; name it once")
+            taken[place] = role
+
+
+def _status(table: Table) -> NDArray[np.object_]:
+    place = table.find(STATUS)
+    if place is None:
+        return np.full(len(table.lines), OK, dtype=object)
+    cells = table.column(place)
+    return np.array([text.lower() for text in cells.texts], dtype=object)[cells.codes]
+
+
+def _times(table: Table, name: str, excused: NDArray[np.bool_]) -> tuple[NDArray[np.float64], str | None]:
+    """Each row's time or NaN, and the column's decimal mark. Rows that are known to have failed may hold words."""
+    cells = table.column(table.place(name))
+    numbers = Numbers(cells)
+    words = [code for code in numbers.words if cells.texts[code].lower().lstrip("+-") not in _INFINITE]
+    faulty = np.isin(cells.codes, words) & ~excused
+    if faulty.any():
+        raise (
+            table.take(faulty)
+            .column(table.place(name))
+            .fault(0, "; write a number with no unit, or leave the cell empty if the run failed")
+        )
+    return np.array(numbers.read(relative=True), dtype=float)[cells.codes], numbers.decimal
+
+
+def _facts(
+    table: Table, names: Sequence[str], variant_of: NDArray[np.intp], decimal: str | None
+) -> pd.DataFrame:
+    """Each variant's first known value of each fact."""
+    count = int(variant_of.max()) + 1
+    facts = {}
+    for name in names:
+        cells = table.column(table.place(name))
+        values = read_values(cells, decimal)
+        known = np.flatnonzero(np.array([value is not None for value in values])[cells.codes])
+        variants, firsts = np.unique(variant_of[known], return_index=True)
+        found = {
+            variant: values[code] for variant, code in zip(variants, cells.codes[known[firsts]], strict=True)
+        }
+        facts[name] = as_series([found.get(variant) for variant in range(count)])
+    return pd.DataFrame(facts, index=range(count))

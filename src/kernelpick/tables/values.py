@@ -1,0 +1,87 @@
+"""From columns of texts to distinct problems or variants, each column with one type."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from kernelpick.tables.numbers import MISSING, Numbers
+from kernelpick.tables.table import Cells, Table
+from kernelpick.variants.errors import KernelpickWarning
+from kernelpick.variants.expr import Value
+
+FLAGS = {"true": True, "false": False, "yes": True, "no": False}
+
+
+def read_values(cells: Cells, decimal: str | None = None, like: Value = None) -> list[Value]:
+    """The value of each text: flags, numbers or words, as `like` is, or else as most of the column is."""
+    texts = cells.texts
+    if isinstance(like, str):
+        return [text or None for text in texts]
+    present = {text.lower() for text in texts} - MISSING
+    if present and present <= FLAGS.keys():
+        return [FLAGS.get(text.lower()) for text in texts]
+    numbers = Numbers(cells)
+    if numbers.words:
+        counts = np.bincount(cells.codes)
+        flags = [code for code in numbers.words if texts[code].lower() in FLAGS]
+        if 2 * counts[flags].sum() > counts.sum():
+            odd = next(code for code, text in enumerate(texts) if text.lower() not in {*FLAGS, *MISSING})
+            raise cells.fault(odd, ", in a column of flags; write true or false")
+        if isinstance(like, int | float) or counts[numbers.codes].sum() > counts[numbers.words].sum():
+            raise cells.fault(numbers.words[0], ", in a column of numbers; write a number, or delete the row")
+        return [text or None for text in texts]
+    values = numbers.read(decimal)
+    for code, value in enumerate(values):
+        if value is not None and not math.isfinite(value):
+            raise cells.fault(code, "; write a finite number")
+    return list(values)
+
+
+def distinct(
+    table: Table,
+    names: Sequence[str],
+    *,
+    may_be_empty: bool,
+    decimal: str | None = None,
+    like: Mapping[str, Value] | None = None,
+) -> tuple[pd.DataFrame, NDArray[np.intp]]:
+    """The distinct rows of these columns, in order of first appearance, and each row's place among them."""
+    places = np.zeros(len(table.lines), dtype=np.intp)
+    columns = {}
+    for name in names:
+        cells = table.column(table.place(name))
+        values = read_values(cells, decimal, (like or {}).get(name))
+        _check_gaps(cells, values, may_be_empty)
+        numbered: dict[Value, int] = {}
+        codes = np.array([numbered.setdefault(value, len(numbered)) for value in values])[cells.codes]
+        places = pd.factorize(places * len(numbered) + codes)[0]
+        columns[name] = values, cells.codes
+    firsts = np.unique(places, return_index=True)[1]
+    series = {
+        name: as_series([values[c] for c in codes[firsts]]) for name, (values, codes) in columns.items()
+    }
+    return pd.DataFrame(series), places
+
+
+def as_series(values: list[Value]) -> "pd.Series":
+    """Whole numbers stay whole beside a null."""
+    return pd.Series(values, dtype=object if None in values else None)
+
+
+def _check_gaps(cells: Cells, values: list[Value], may_be_empty: bool) -> None:
+    """A null that is spelt out is meant. Any other gap may be a slip, or a spreadsheet's merged cell."""
+    gaps = [
+        code
+        for code, value in enumerate(values)
+        if value is None and cells.texts[code].lower() not in ("none", "null")
+    ]
+    if gaps and not may_be_empty:
+        raise cells.fault(gaps[0], "; fill it in, or write null if the problem has no such value")
+    if gaps:
+        rows = np.isin(cells.codes, gaps).sum()
+        message = f"{cells.where(gaps[0])}: {cells.name} has no value in {rows:,} row(s); taking that as null"
+        warnings.warn(message, KernelpickWarning, stacklevel=2)
