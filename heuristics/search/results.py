@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from kernelpick.heuristics.model import Metadata
-from kernelpick.heuristics.search.space import OK, REJECTING, Outcome, Space
+from kernelpick.heuristics.search.space import OK, REJECTING, Outcome, ProblemSet
 from kernelpick.heuristics.timings import Timings
 from kernelpick.variants.expr import Value
 
@@ -21,7 +21,7 @@ def key(variant: Metadata) -> Key:
     return frozenset(item for item in variant.items() if item[1] is not None)
 
 
-def as_timings(space: Space, outcomes: Iterable[Outcome]) -> Timings:
+def as_timings(space: ProblemSet, outcomes: Iterable[Outcome]) -> Timings:
     """The table to fit. A variant's facts are those of the commonest family in which it has any."""
     results = Results(space)
     for outcome in outcomes:
@@ -32,7 +32,7 @@ def as_timings(space: Space, outcomes: Iterable[Outcome]) -> Timings:
 class Results:
     """Outcomes so far, with variants numbered in the order in which they were met."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: ProblemSet) -> None:
         self.variants: list[Metadata] = []
         self.rejected: set[int] = set()
         self._workload = space.workload

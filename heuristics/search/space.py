@@ -17,11 +17,8 @@ REJECTING = frozenset({WRONG, "hang", "abort", "crash"})  # these rule a variant
 COMPILE_ERROR = "compile_error"  # and this on every problem of the family
 
 
-class Space(Protocol):
-    """An engine with problems to tune on, or a recorded table."""
-
-    @property
-    def target(self) -> Target: ...
+class ProblemSet(Protocol):
+    """The part of a space that gives meaning to its outcomes."""
 
     @property
     def workload(self) -> Workload: ...
@@ -32,6 +29,13 @@ class Space(Protocol):
     @property
     def families(self) -> Sequence[int]:
         """A number for each problem. Problems of one family share each variant's binaries."""
+
+
+class Space(ProblemSet, Protocol):
+    """An engine with problems to tune on, or a recorded table."""
+
+    @property
+    def target(self) -> Target: ...
 
     @property
     def domains(self) -> Mapping[str, Sequence[Value]]:
