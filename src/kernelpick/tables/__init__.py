@@ -1,4 +1,4 @@
-"""Tables of problems and timings, as people save them. A table is read as meant, or refused with the cause."""
+"""Tables of problems and timings, as people save them. Each is read as meant, or refused with a cause."""
 
 from kernelpick.tables.problems import read_problems
 from kernelpick.tables.timings import read_timings

@@ -76,7 +76,7 @@ def _find_header(path: Path, head: list[str], wanted: Sequence[str]) -> _Header:
         same_shape = (above.delimiter, len(above.names)) == (header.delimiter, len(header.names))
         if same_shape and above.start < header.start and _mostly_numbers(above.names):
             raise InputError(
-                f"{path}: line {above.start + 1} looks like a row, but the header is line {header.start + 1}; "
+                f"{path}: line {above.start + 1} is a row, but the header is line {header.start + 1}; "
                 "move the header above every row"
             )
     return header

@@ -17,6 +17,7 @@ from kernelpick.tables.table import Table, clean
 from kernelpick.variants.errors import InputError
 
 MOST_BYTES = 2**29  # unpacked: some ten million rows
+_REMARKS = re.compile(r"^(?:```|//)[^\r\n]*", re.MULTILINE)  # a code fence, or a comment
 
 
 def read_table(path: Path, wanted: Sequence[str]) -> Table:
@@ -25,7 +26,7 @@ def read_table(path: Path, wanted: Sequence[str]) -> Table:
     if data.startswith(b"PAR1"):
         table = _read_parquet(path, data)
     else:
-        text = _decoded(path, data)
+        text = _REMARKS.sub("", _decoded(path, data))
         is_json = re.match(r"\s*(\{\s*[\"}]|\[\s*[\[\]{\"\d])", text)
         table = _read_json(path, text) if is_json else read_delimited(path, text, wanted)
     if not len(table.lines):

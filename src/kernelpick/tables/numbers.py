@@ -1,4 +1,4 @@
-"""Numbers as any locale writes them. Where a mark may be a decimal or a thousands mark, nothing is guessed."""
+"""Numbers as any locale writes them. Whether a mark is for decimals or thousands is never guessed."""
 
 import re
 from typing import NamedTuple
@@ -47,6 +47,11 @@ class Numbers:
     def decimal(self) -> str | None:
         """The decimal mark, if some value of the column leaves no doubt about it."""
         return self._shown[0][0] if self._shown else "." if self.cells.table.typed else None
+
+    def read_whole(self) -> list[int | float | None]:
+        """As `read`, for a column of integers. There 4,096 is in no doubt, though 4,000 still is."""
+        marks = {n.digits[-4] for n in self._found.values() if len(n.marks) == 2 and n.digits[-3:] != "000"}
+        return self.read(_OTHER[marks.pop()] if marks else None)
 
     def read(self, beside: str | None = None, *, relative: bool = False) -> list[int | float | None]:
         """The value of each text, or None where it is no number.

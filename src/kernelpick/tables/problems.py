@@ -32,7 +32,7 @@ def read_problems(
     for name, symbol in symbols.items():
         if name not in places and name not in given and not symbol.has_default:
             raise InputError(
-                f"{table.path} has no column {name!r} ({table.suggest(name)}); add it, or give -p {name}=VALUE"
+                f"{table.path} has no column {name!r} ({table.suggest(name)}); add it or give -p {name}=VALUE"
             )
     if not places:
         raise InputError(f"{table.path} has none of the problem's columns; name them {', '.join(symbols)}")
@@ -64,7 +64,9 @@ def read_problems(
 
 def _read_symbol(cells: Cells, symbol: Field, given: Mapping[str, Value]) -> list[Value]:
     """Each row's value."""
-    numbers = Numbers(cells).read() if symbol.type in ("int", "float") else [None] * len(cells.texts)
+    numbers: list[int | float | None] = [None] * len(cells.texts)
+    if symbol.type in ("int", "float"):
+        numbers = Numbers(cells).read_whole() if symbol.type == "int" else Numbers(cells).read()
     values = []
     for code, (text, number) in enumerate(zip(cells.texts, numbers, strict=True)):
         try:

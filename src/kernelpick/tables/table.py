@@ -1,5 +1,6 @@
 """A table as the texts of its cells, whatever file it came from."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,12 +12,12 @@ from numpy.typing import NDArray
 
 from kernelpick.variants.errors import InputError, suggest
 
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
+_INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f]|\x1b\\[[0-9;]*m")
 
 
 def clean(text: str) -> str:
-    """Without padding, invisible marks or typographic spaces."""
-    return (text if text.isascii() else unicodedata.normalize("NFKC", text.translate(_INVISIBLE))).strip()
+    """Without padding, invisible marks, colour codes or typographic spaces."""
+    return unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).strip()
 
 
 def folded(name: str) -> str:

@@ -59,8 +59,8 @@ def read_timings(
     )
     if not timed.all():
         message = (
-            f"{table.path}: left out {np.count_nonzero(~timed):,} of {len(timed):,} rows as failed runs, with "
-            f"no time above 0 (the first is {table.unit} {table.lines[timed.argmin()]})"
+            f"{table.path}: left out {np.count_nonzero(~timed):,} of {len(timed):,} rows as failed runs, "
+            f"with no time above 0 (the first is {table.unit} {table.lines[timed.argmin()]})"
         )
         warnings.warn(message, KernelpickWarning, stacklevel=2)
     return timings.take(timed[kept])
@@ -88,7 +88,7 @@ def _status(table: Table) -> NDArray[np.object_]:
 
 
 def _times(table: Table, name: str, excused: NDArray[np.bool_]) -> tuple[NDArray[np.float64], str | None]:
-    """Each row's time or NaN, and the column's decimal mark. Rows that are known to have failed may hold words."""
+    """Each row's time or NaN, and the column's decimal mark. Only `excused` rows may hold words."""
     cells = table.column(table.place(name))
     numbers = Numbers(cells)
     words = [code for code in numbers.words if cells.texts[code].lower().lstrip("+-") not in _INFINITE]

@@ -1,6 +1,7 @@
 """From columns of texts to distinct problems or variants, each column with one type."""
 
 import math
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -14,6 +15,7 @@ from kernelpick.variants.errors import KernelpickWarning
 from kernelpick.variants.expr import Value
 
 FLAGS = {"true": True, "false": False, "yes": True, "no": False}
+_WITH_UNIT = re.compile(r"[0-9][0-9.,]*(?: [^\W\d]+|[kKMG](?:i?B)?|%)")
 
 
 def read_values(cells: Cells, decimal: str | None = None, like: Value = None) -> list[Value]:
@@ -33,6 +35,8 @@ def read_values(cells: Cells, decimal: str | None = None, like: Value = None) ->
             raise cells.fault(odd, ", in a column of flags; write true or false")
         if isinstance(like, int | float) or counts[numbers.codes].sum() > counts[numbers.words].sum():
             raise cells.fault(numbers.words[0], ", in a column of numbers; write a number, or delete the row")
+        if all(_WITH_UNIT.fullmatch(texts[code]) for code in numbers.words):
+            raise cells.fault(numbers.words[0], "; write the number in full, with no unit")
         return [text or None for text in texts]
     values = numbers.read(decimal)
     for code, value in enumerate(values):
