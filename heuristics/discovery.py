@@ -5,9 +5,10 @@ of compute units, so a beam search looks for the product whose bend best explain
 each problem's variants. What a find explains is taken out before the next. Names are never read.
 """
 
+import copy
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from itertools import combinations_with_replacement
+from itertools import combinations, combinations_with_replacement
 from operator import mul
 from typing import NamedTuple, TypeAlias
 
@@ -60,14 +61,20 @@ class _Residual:
         weights = np.linalg.solve(gram, moments)
         return float(moments @ weights / (self._left @ self._left + RIDGE) - len(curves) / rows), weights
 
-    def remove(self, curves: Doubles) -> None:
+    def without(self, curves: Doubles) -> "_Residual":
         centred = self._centred(curves)
         centred -= (centred @ self._basis.T) @ self._basis
         variances, directions = np.linalg.eigh(centred @ centred.T)
         real = variances > RIDGE * len(self._left)
         added = (directions[:, real] / np.sqrt(variances[real])).T @ centred
-        self._basis = np.vstack([self._basis, added])
-        self._left = self._left - (added @ self._left) @ added
+        rest = copy.copy(self)
+        rest._basis = np.vstack([self._basis, added])
+        rest._left = self._left - (added @ self._left) @ added
+        return rest
+
+    @property
+    def variance(self) -> float:
+        return float(self._left.var())
 
     def _centred(self, curves: Doubles) -> Doubles:
         means = np.add.reduceat(curves, self._starts, axis=1) / self._sizes
@@ -130,17 +137,29 @@ def discover(
         return Structure((), ())
     terms = _Terms(sizes, knobs, env, len(problem))
     logs = [np.log2(terms.values[knob]) for knob in terms.knobs]
-    residual = _Residual(problem, outcome)
-    residual.remove(np.array(logs + [a * b for a, b in combinations_with_replacement(logs, 2)]))
+    own_effects = logs + [a * b for a, b in combinations_with_replacement(logs, 2)]
+    residual = _Residual(problem, outcome).without(np.array(own_effects))
 
-    grids = []
-    if grid := _best_grid(terms, residual, cu_count):
-        grids = list(dict.fromkeys([_sharpest(terms, residual, grid, cu_count), grid]))
-        residual.remove(np.vstack([_wave_curves(terms.value(grid), cu_count) for grid in grids]))
-    loops = _best_loops(terms, residual, grids[0] if grids else ())
+    # A long loop that can be split may hide the grid, so a second search starts with the loop taken out.
+    divisors = [*combinations(terms.knobs, 1), *combinations(terms.knobs, 2)]
+    _, loop = _best_tiling(terms, residual, [Factor((s,), below) for s in terms.sizes for below in divisors])
+    starts = residual, residual.without(_count_curves(terms.value((loop,))))
+    accounts = [_account(terms, residual, _best_grid(terms, start, cu_count), cu_count) for start in starts]
+    grids, loops, residual = min(accounts, key=lambda account: account[2].variance)
     if grid := _best_grid(terms, residual, cu_count):  # a second launch, or a product like an occupancy
         grids.append(grid)
     return Structure(tuple(map(terms.expr, grids)), tuple(terms.expr((loop,)) for loop in loops))
+
+
+def _account(
+    terms: _Terms, residual: _Residual, grid: Product, cu_count: int
+) -> tuple[list[Product], list[Factor], _Residual]:
+    """The grids and loops that go with a found grid, and what they leave unexplained."""
+    grids = []
+    if grid:
+        grids = list(dict.fromkeys([_sharpest(terms, residual, grid, cu_count), grid]))
+        residual = residual.without(np.vstack([_wave_curves(terms.value(grid), cu_count) for grid in grids]))
+    return grids, *_best_loops(terms, residual, grids[0] if grids else ())
 
 
 def _best_grid(terms: _Terms, residual: _Residual, cu_count: int) -> Product:
@@ -172,7 +191,7 @@ def _sharpest(terms: _Terms, residual: _Residual, grid: Product, cu_count: int) 
     return max([grid, *(tuple(factor for factor in grid if factor != knob) for knob in knobs)], key=steps)
 
 
-def _best_loops(terms: _Terms, residual: _Residual, grid: Product) -> list[Factor]:
+def _best_loops(terms: _Terms, residual: _Residual, grid: Product) -> tuple[list[Factor], _Residual]:
     """Tilings of the sizes that the grid leaves over. A knob that multiplies the grid may split a loop."""
     tiles = {term for factor in grid for term in factor.below}
     spread = {term for factor in grid for term in factor.above}
@@ -182,15 +201,19 @@ def _best_loops(terms: _Terms, residual: _Residual, grid: Product) -> list[Facto
     tilings = [Factor((size,), (knob,)) for size in sizes for knob in knobs]
     loops = []
     for _ in range(LOOPS):
-        gain, tiling = max((residual.fit(_count_curves(terms.value((t,))))[0], t) for t in tilings)
+        gain, tiling = _best_tiling(terms, residual, tilings)
         if gain < LEAST_GAIN:
             break
         found = [tiling]
         if tiling.below[0] not in splits:
             found += [Factor(tiling.above, (*tiling.below, split)) for split in splits]
-        residual.remove(np.vstack([_count_curves(terms.value((loop,))) for loop in found]))
+        residual = residual.without(np.vstack([_count_curves(terms.value((loop,))) for loop in found]))
         loops += found
-    return loops
+    return loops, residual
+
+
+def _best_tiling(terms: _Terms, residual: _Residual, tilings: Sequence[Factor]) -> tuple[float, Factor]:
+    return max((residual.fit(_count_curves(terms.value((tiling,))))[0], tiling) for tiling in tilings)
 
 
 def _wave_curves(programs: Doubles, cu_count: int) -> Doubles:

@@ -1,6 +1,5 @@
 """Deriving a ranker's features, as expressions, from a table's values and an engine's launches."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from itertools import chain, permutations
@@ -15,7 +14,7 @@ from kernelpick.variants.target import Target
 from kernelpick.variants.workload import Work, Workload
 
 MAX_FEATURES = 48
-MAX_LEVELS = 8  # of a text column, the commonest, that get a feature each
+FIRST_LEVELS = 6  # of a text column, that get a flag each; the others do if there is room
 SAMPLE_ROWS = 6000
 SAMPLE_PROBLEMS = 600
 CU_COUNT = Ref("device.cu_count")
@@ -26,6 +25,9 @@ def derive_features(timings: Timings, target: Target, *, seed: int = 0) -> tuple
     timings = timings.merged()
     rng = np.random.default_rng(seed)
     problems, variants, facts = map(timings.measured, ("problem", "kernel", "compiled"))
+    # Leaders first, so that theirs are the values that get flags.
+    merit = timings.merit()
+    variants = {name: column.take(np.argsort(-merit, kind="stable")) for name, column in variants.items()}
     sizes, knobs = _sizes(problems), list(_counts(variants))
 
     sample = _sample(timings, rng)
@@ -42,11 +44,12 @@ def derive_features(timings: Timings, target: Target, *, seed: int = 0) -> tuple
         _tiles([*found.grids[:1], *found.loops]),
         (op("divisible", size, 16) for size in sizes),  # compilers specialise on this, and vectorise loads
         _plain(facts),
-        _launches(timings.workload, facts),
+        _launches(timings.workload),
         _footprints(found),
         *map(_waves, found.grids[1:]),
         (op("divisible", size, 64) for size in sizes),
         (op("==", knob, 1) for knob in knobs),
+        *(_flags(name, column) for name, column in (variants | problems).items()),
     )
     return _distinct(candidates, timings, target, rng)
 
@@ -90,14 +93,18 @@ def _plain(columns: dict[str, Column]) -> Iterator[Expr]:
     for name, column in columns.items():
         ref, values = Ref(name), column.tolist()
         if column.kind == "coded":
-            levels = Counter(value for value in values if value is not None).most_common(MAX_LEVELS)
-            yield from (op("==", ref, level) for level, _ in levels)
+            yield from _flags(name, column)[:FIRST_LEVELS]
         elif column.kind == "bool" or (column.data < 0).any():
             yield ref
         else:
             yield _log(ref + 1 if (column.data == 0).any() else ref)
         if None in values:
             yield op("present", ref)
+
+
+def _flags(name: str, column: Column) -> list[Expr]:
+    levels = dict.fromkeys(column.tolist()) if column.kind == "coded" else {}
+    return [op("==", Ref(name), level) for level in levels if level is not None][:MAX_FEATURES]
 
 
 def _waves(programs: Expr) -> Iterator[Expr]:
@@ -121,7 +128,7 @@ def _footprints(found: Structure) -> Iterator[Expr]:
         yield _log(reduce(add, edges))
 
 
-def _launches(workload: Workload, facts: dict[str, Column]) -> Iterator[Expr]:
+def _launches(workload: Workload) -> Iterator[Expr]:
     if not workload:
         return
     main = _main_launch(workload)
@@ -130,11 +137,15 @@ def _launches(workload: Workload, facts: dict[str, Column]) -> Iterator[Expr]:
         return reduce(add, (op("if", work.when, amount(work), 0) for work in workload))
 
     threads = main.warps * Ref("device.warp_size")
-    limits = [op("//", Ref("device.warps_per_cu"), main.warps)]
-    if "compiled.shared_bytes" in facts:
-        limits.append(op("//", Ref("device.lds_per_cu"), op("max", Ref("compiled.shared_bytes"), 1)))
-    if "compiled.registers" in facts:
-        limits.append(op("//", Ref("device.registers_per_cu"), Ref("compiled.registers") * threads))
+    # A missing compile fact sets no limit.
+    shared, registers = (
+        op("value_or_default", Ref(f"compiled.{name}"), 0) for name in ("shared_bytes", "registers")
+    )
+    limits = (
+        op("//", Ref("device.warps_per_cu"), main.warps),
+        op("//", Ref("device.lds_per_cu"), op("max", shared, 1)),
+        op("//", Ref("device.registers_per_cu"), op("max", registers * threads, 1)),
+    )
     resident = op("max", op("min", *limits), 1)
     yield _log(resident)
     yield _log(op("ceil_div", main.programs, CU_COUNT * resident))

@@ -21,8 +21,7 @@ def choose_shortlist(timings: Timings, ranker: Ranker, target: Target) -> Rows:
     """Rows of `timings.variants`, the most useful first. The timings must be merged."""
     problems, variants = np.unique(timings.problem), np.unique(timings.variant)
     problems = problems[:: math.ceil(len(problems) / MAX_PROBLEMS)]
-    merit = np.bincount(timings.variant, timings.efficiency**8)[variants]
-    variants = np.sort(variants[np.argsort(-merit, kind="stable")[:MAX_CONTENDERS]])
+    variants = np.sort(variants[np.argsort(-timings.merit(), kind="stable")[:MAX_CONTENDERS]])
 
     measured = np.zeros((len(problems), len(variants)))
     inside = np.isin(timings.problem, problems) & np.isin(timings.variant, variants)

@@ -50,6 +50,10 @@ class Timings:
         np.minimum.at(best, self.problem, self.time)
         return np.asarray(best[self.problem] / self.time)
 
+    def merit(self) -> NDArray[np.float64]:
+        """For each variant that has a measurement, roughly the number of problems on which it leads."""
+        return np.asarray(np.bincount(self.variant, self.efficiency**8)[np.unique(self.variant)], dtype=float)
+
     def env(self, target: Target, problem: Rows, variant: Rows) -> ColumnEnv:
         """What `evaluate_columns` needs for pairs of a problem and a variant, measured or not."""
         taken = {

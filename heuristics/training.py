@@ -120,7 +120,7 @@ def learn(
         shuffle=False,
         random_state=int(rng.integers(2**31)),
     )
-    count = int(np.clip(2 * len(weight), 2 * BATCH, effort.rows))
+    count = int(np.clip(2 * len(weight), 8 * BATCH, effort.rows))
     level = np.ones(problem.max() + 1)
     # One thread is quicker at this size, and its sums do not depend on the number of cores.
     with threadpool_limits(1):
