@@ -1,5 +1,6 @@
 """Why a pick is what it is."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -42,7 +43,10 @@ class Explanation:
             "shortlist": self.shortlist,
             "removed": dict(self.removed),
             "admitted": self.admitted,
-            "leaders": [{**variant.to_json(), "score": score} for variant, score in self.leaders],
+            "leaders": [
+                {**variant.to_json(), "score": score if math.isfinite(score) else None}
+                for variant, score in self.leaders
+            ],
             "model": None if self.model is None else dict(self.model),
             "stale": self.stale,
             "out_of_range": self.out_of_range,

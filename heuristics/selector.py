@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from kernelpick.heuristics import prior
 from kernelpick.heuristics.explanation import Explanation, Source
 from kernelpick.heuristics.model import Model, Ranker
+from kernelpick.heuristics.ranking import Ranking, rank_candidates
 from kernelpick.heuristics.rules import Rules, has_value
-from kernelpick.heuristics.scorer import Scorer, score_columns
+from kernelpick.heuristics.scorer import Scorer
 from kernelpick.heuristics.shortlisted import Shortlisted, in_tie_order
 from kernelpick.variants.catalog import MAX_POINTS, Catalog
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, NoVariantError, suggest
-from kernelpick.variants.expr import ColumnEnv, Env, Expr, Value, as_numbers, evaluate_columns, op
+from kernelpick.variants.expr import ColumnEnv, Env, Expr, Value, op
 from kernelpick.variants.matcher import ExprMatcher, Matcher
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
@@ -47,12 +48,13 @@ class _Round(NamedTuple):
     shortlisted: bool  # the candidates were the model's shortlist, not the catalog
     removed: Counter[str]
     admitted: Catalog
+    order: NDArray[np.intp]
     scores: NDArray[np.float64]
 
     def ranked(self) -> Iterator[tuple[Variant, float]]:
         """Best first; among equals, higher priority and then lower id."""
-        order = np.argsort(-self.scores, kind="stable").tolist()
-        for score, rows in itertools.groupby(order, self.scores.__getitem__):
+        scores = np.nan_to_num(self.scores, nan=-np.inf)
+        for score, rows in itertools.groupby(self.order, scores.__getitem__):
             yield from ((variant, float(score)) for variant in in_tie_order(self.admitted[list(rows)]))
 
 
@@ -178,8 +180,9 @@ class Selector:
             if passed.any():
                 any_found = True
                 admitted = candidates[passed]
-                source, scores = self._score(model, admitted, problem, env)
-                yield _Round(source, model, shortlisted, removed, admitted, scores)
+                ranking = self._rank(model, admitted, env)
+                source = self._source(model)
+                yield _Round(source, model, shortlisted, removed, admitted, ranking.order, ranking.scores)
         if not any_found:
             reasons = [f"{count} by the rule '{rule}'" for rule, count in removed.items() if count]
             cause = f"of {len(candidates)} variants, these were removed: {'; '.join(reasons)}"
@@ -188,15 +191,16 @@ class Selector:
                 + (cause if reasons else "the templates' constraints leave none")
             )
 
-    def _score(
-        self, model: Shortlisted | None, admitted: Catalog, problem: Problem, env: Env
-    ) -> tuple[Source, NDArray[np.float64]]:
-        if model and model.covers(problem):
-            places = admitted.places_in(model.variants)
-            columns = {**env, **admitted.columns(), **model.facts(places)}
-            return "model", score_columns(model.model.ranker, columns, len(admitted)).astype(float)
-        (seconds,) = evaluate_columns([self._seconds], {**env, **admitted.columns()})
-        return "prior", -as_numbers(seconds, len(admitted))
+    def _rank(self, model: Shortlisted | None, admitted: Catalog, env: Env) -> Ranking:
+        places = admitted.places_in(model.variants if model else [])
+        columns = {**env, **admitted.columns(), **(model.facts(places) if model else {})}
+        return rank_candidates(model.model if model else None, self._seconds, columns, places >= 0)
+
+    def _source(self, model: Shortlisted | None) -> Source:
+        if model is None:
+            return "prior"
+        theirs, ours = model.model.target, self._target
+        return "model" if (theirs.product, theirs.cu_count) == (ours.product, ours.cu_count) else "borrowed"
 
     def _pinned(self, pin: Variant | str, problem: Problem, env: Env, knobs: Sequence[Matcher]) -> _Round:
         if isinstance(pin, Variant):
@@ -215,7 +219,7 @@ class Selector:
             raise NoVariantError(
                 f"the pinned variant {variant} cannot run {problem}: it breaks the rule '{rule}'"
             )
-        return _Round("pin", None, False, removed, alone, np.zeros(1))
+        return _Round("pin", None, False, removed, alone, np.zeros(1, dtype=np.intp), np.zeros(1))
 
     @cached_property
     def _by_id(self) -> dict[str, Variant]:

@@ -47,8 +47,8 @@ class Field:
 
     def read(self, text: str) -> Value:
         """The value that this text stands for, on a command line or in a table."""
-        text = text.strip()
-        if self.nullable and text.lower() in ("", "null", "none"):
+        text = text if self.type == "string" else text.strip()
+        if self.nullable and text in ("", "null"):
             return None
         value: object = text
         try:

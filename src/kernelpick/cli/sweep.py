@@ -1,2 +1,155 @@
-def sweep() -> None:
-    pass
+"""The `sweep` command."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kernelpick.cli.common import JsonOption, print_json, read_pairs, resolve_target
+from kernelpick.variants.errors import InputError
+
+if TYPE_CHECKING:
+    from kernelpick.variants.engine import EngineSpec
+    from kernelpick.variants.problem import Problem
+
+DEFAULT_PROBLEMS = 1500
+
+
+def sweep(
+    engine: Annotated[
+        str | None,
+        typer.Argument(metavar="[ENGINE]", help="A shipped engine's name, or a folder of descriptors."),
+    ] = None,
+    out: Annotated[
+        Path, typer.Option("--out", "-o", help="The run folder. Repeat a command to resume it.")
+    ] = Path("sweep"),
+    budget: Annotated[
+        str | None, typer.Option(help="A time (5m, the default), a share of a replay's rows (10%), or 'all'.")
+    ] = None,
+    problems: Annotated[
+        Path | None, typer.Option(help="A table of problems. Default: drawn from the pack's own ranges.")
+    ] = None,
+    fixed: Annotated[
+        list[str] | None, typer.Option("-p", help="Values for the symbols that the problems' table lacks.")
+    ] = None,
+    count: Annotated[
+        int, typer.Option(min=1, help="How many problems to draw from the pack.")
+    ] = DEFAULT_PROBLEMS,
+    samples: Annotated[int, typer.Option(min=1, help="Timings of each of a problem's leaders.")] = 5,
+    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds after which a launch has hung.")] = 20,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    dask: Annotated[str | None, typer.Option(help="A Dask scheduler's address, or 'local'.")] = None,
+    fit: Annotated[bool, typer.Option(help="Fit a model to the timings.")] = True,
+    install: Annotated[
+        bool, typer.Option(help="Install the model, unless it is worse than the present one.")
+    ] = True,
+    force: Annotated[bool, typer.Option("--force", help="Install it even then.")] = False,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Run guided and random search on equal budgets, and score both.")
+    ] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Only validate the engine, or every shipped one. Needs no GPU.")
+    ] = False,
+    replay: Annotated[
+        Path | None, typer.Option(help="Search this table of timings in place of a GPU.")
+    ] = None,
+    problem: Annotated[
+        str | None, typer.Option(help="With --replay: the problem's columns, such as m,n,k.")
+    ] = None,
+    variant: Annotated[str | None, typer.Option(help="With --replay: the variant's columns.")] = None,
+    time: Annotated[str | None, typer.Option(help="With --replay: the column of times.")] = None,
+    target: Annotated[
+        str | None, typer.Option(help="With --replay or --check: an arch or a product.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure an engine's variants within a budget, then fit and install a model."""
+    from kernelpick import registry
+
+    columns = {"--problem": problem, "--variant": variant, "--time": time}
+    if replay:
+        _refuse(
+            "with --replay",
+            {"ENGINE": engine, "--problems": problems, "-p": fixed, "--dask": dask, "--check": check},
+        )
+        if not (problem and variant and time and target):
+            missing = [name for name, value in (columns | {"--target": target}).items() if not value]
+            raise InputError(f"--replay needs {', '.join(missing)}")
+        from kernelpick.tuning.workflow import tune_table
+
+        names = [[name.strip() for name in each.split(",")] for each in (problem, variant)]
+        result = tune_table(
+            replay,
+            *names,
+            time,
+            resolve_target(target),
+            out,
+            budget or "10%",
+            seed=seed,
+            fit=fit,
+            compare=compare,
+        )
+    elif check:
+        _refuse("without --replay", columns)
+        from kernelpick.tuning.preflight import preflight
+
+        specs = [registry.engine(name)._spec for name in ([engine] if engine else registry.shipped())]
+        targets = [resolve_target(name) for name in ([target] if target else ["gfx942", "sm_90"])]
+        result = {
+            spec.name: preflight(spec, _problems(spec, problems, fixed, count, seed), targets)
+            for spec in specs
+        }
+    else:
+        _refuse("without --replay", columns | {"--target": target})
+        if engine is None:
+            raise InputError("name an ENGINE to sweep, or give --replay TABLE")
+        from kernelpick.tuning.budget import read_seconds
+
+        seconds, spec = read_seconds(budget or "5m"), registry.engine(engine)._spec
+        from kernelpick.tuning.measurer import Method
+        from kernelpick.tuning.sweep import Search
+        from kernelpick.tuning.workflow import Afterwards, tune_engine
+
+        result = tune_engine(
+            spec,
+            _problems(spec, problems, fixed, count, seed),
+            out,
+            Search(seconds, seed=seed),
+            Method(samples, timeout),
+            Afterwards(fit, install, force, compare),
+            dask,
+        )
+    if as_json:
+        print_json(result)
+    else:
+        _print_tree(result)
+
+
+def _refuse(when: str, given: dict[str, object]) -> None:
+    for name in filter(given.get, given):
+        raise InputError(f"{name} cannot be used {when}")
+
+
+def _problems(
+    spec: EngineSpec, table: Path | None, fixed: list[str] | None, count: int, seed: int
+) -> list[Problem]:
+    if table is not None:
+        from kernelpick.tables import read_problems
+
+        return read_problems(table, spec.signature, read_pairs("-p", fixed or []))
+    _refuse("without --problems", {"-p": fixed})
+    from kernelpick.tuning.host import Host
+
+    return Host(spec).problems(count, seed)
+
+
+def _print_tree(result: dict[str, Any], indent: str = "") -> None:
+    for key, value in result.items():
+        label = f"{indent}{key}:"
+        if isinstance(value, dict):
+            print(label)
+            _print_tree(value, indent + "  ")
+        elif value is not None:
+            print(label, f"{value:,}" if type(value) is int else value)

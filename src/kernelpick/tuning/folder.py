@@ -23,7 +23,6 @@ FORMAT = 1
 SETTINGS, TIMINGS, WINNERS, RESULT = "settings.json", "timings.csv", "winners.csv", "result.json"
 STUDY, MODEL = "study.journal", "model"
 
-_MEASURES = ("variant_id", "status", "time_us", "baseline_us", "cost", "spent", "reason")
 _TYPES: list[tuple[set[type], FieldType]] = [
     ({bool}, "bool"),
     ({int}, "int"),
@@ -31,7 +30,7 @@ _TYPES: list[tuple[set[type], FieldType]] = [
     ({tuple}, "int_list"),
 ]
 # A run resumes only if these are unchanged. Its budget may grow.
-_IDENTITY = ("origin", "target", "strategy", "seed", "samples", "problems", "columns")
+_IDENTITY = ("origin", "target", "strategy", "seed", "samples", "time", "problems", "columns")
 
 
 @dataclass(frozen=True)
@@ -123,13 +122,14 @@ class RunFolder:
                 f"{file}: its header is not the one that the sweep wrote: {','.join(self._header)}"
             )
         fields = {
-            scope: [Field(name, cast(FieldType, kind), nullable=True) for name, kind in columns]
+            scope: [Field(name, cast(FieldType, kind)) for name, kind in columns]
             for scope, columns in self.settings["columns"].items()
         }
 
         @cache
         def typed(scope: str, *cells: str) -> dict[str, Value]:
-            return {field.name: field.read(cell) for field, cell in zip(fields[scope], cells, strict=True)}
+            pairs = zip(fields[scope], cells, strict=True)
+            return {field.name: field.read(cell) if cell else None for field, cell in pairs}
 
         places = {
             tuple(typed("problem", *map(_cell, problem.values())).values()): place
@@ -173,10 +173,11 @@ class RunFolder:
     @cached_property
     def _header(self) -> list[str]:
         """A column goes by its own name, unless an earlier one has taken that."""
+        measures = ("variant_id", "status", self.settings["time"], "baseline_us", "cost", "spent", "reason")
         header: list[str] = []
         for scope, columns in self.settings["columns"].items():
-            header += [f"{scope}.{name}" if name in (*header, *_MEASURES) else name for name, _ in columns]
-        return [*header, *_MEASURES]
+            header += [f"{scope}.{name}" if name in (*header, *measures) else name for name, _ in columns]
+        return [*header, *measures]
 
     def _scopes(self, *values: Metadata) -> list[Value]:
         scopes = zip(self.settings["columns"].values(), values, strict=True)

@@ -47,6 +47,8 @@ class Host:
             found.setdefault(str(problem), problem)
             if len(found) == count:
                 break
+        if not found:
+            raise InputError(f"{self._engine.host}: problems() gave none")
         return list(found.values())
 
     def tensors(self, problem: Problem, seed: int, device: torch.device) -> Tensors:

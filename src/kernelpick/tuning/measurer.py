@@ -11,7 +11,7 @@ from kernelpick.jit.backend import Binary, Request
 from kernelpick.jit.compiler import pack_request
 from kernelpick.jit.program import Program, lower
 from kernelpick.tuning.cluster import Cluster, Pending
-from kernelpick.tuning.jobs import ABORT, COMPILE_ERROR, CRASH, HANG, Job, Report, Row, pack_steps
+from kernelpick.tuning.jobs import COMPILE_ERROR, Job, Report, Row, pack_steps
 from kernelpick.tuning.space import EngineSpace
 from kernelpick.variants.template import Variant
 
@@ -46,7 +46,6 @@ class Measurer:
         self._names: dict[Request, str] = {}
         self._pending: dict[Request, Pending[Binary | str]] = {}
         self._built: dict[Request, Binary | str] = {}
-        self._deadly: set[Variant] = set()  # each try at one of these costs a new process
         self.seconds = 0.0  # that the devices spent on jobs
 
     def measure(self, visits: Sequence[Visit], budget: Budget, record: Record) -> list[Outcome]:
@@ -71,7 +70,7 @@ class Measurer:
             if has_room and (order := next(filter(self._is_ready, ordered), None)):
                 ordered.remove(order)
                 rows_ordered -= len(order.programs)
-                keep(self._drop_hopeless(order))
+                keep(self._drop_unbuilt(order))
                 if order.timed:
                     running.append((order, self._submit(order, budget.left)))
             elif waiting and rows_ordered < LOOK_AHEAD and budget.left > 0:
@@ -104,9 +103,7 @@ class Measurer:
         known = self._space.seen()
         drawn = random.Random(problem).sample(known, min(len(known), 4 * VOTERS))
         applies = self._space.applies([variant.row for variant in drawn])[problem]
-        return [
-            each for each, usable in zip(drawn, applies, strict=True) if usable and each not in self._deadly
-        ]
+        return [each for each, usable in zip(drawn, applies, strict=True) if usable]
 
     def _is_ready(self, order: _Order) -> bool:
         while order.missing:
@@ -118,16 +115,16 @@ class Measurer:
             order.missing.pop()
         return True
 
-    def _drop_hopeless(self, order: _Order) -> list[Outcome]:
-        """Take out the variants that are known to end the process, and report those that did not compile."""
+    def _drop_unbuilt(self, order: _Order) -> list[Outcome]:
+        """Take out the variants that did not compile, and report them."""
         failures, kept, timed = [], [], 0
         for place, program in enumerate(order.programs):
             built = [self._built.get(step.request) for step in program.steps]
             reason = next((each for each in built if isinstance(each, str)), None)
-            if reason is None and program.variant not in self._deadly:
+            if reason is None:
                 kept.append(program)
                 timed += place < order.timed
-            elif reason is not None and place < order.timed:
+            elif place < order.timed:
                 failures.append(
                     Outcome(order.problem, program.variant.row, COMPILE_ERROR, reason=reason, cost=0.0)
                 )
@@ -164,8 +161,6 @@ class Measurer:
         share = report.seconds / len(self._cluster.devices) / order.timed
         outcomes = []
         for place, (program, reading) in enumerate(zip(order.programs, report.readings, strict=True)):
-            if reading and reading.status in (HANG, ABORT, CRASH):
-                self._deadly.add(program.variant)
             if reading and place < order.timed:
                 main = self._built.get(program.steps[0].request) if program.steps else None
                 facts = main.facts if isinstance(main, Binary) else {}

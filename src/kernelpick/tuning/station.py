@@ -11,8 +11,9 @@ from kernelpick.cache import file_lock
 from kernelpick.heuristics.search.space import OK
 from kernelpick.jit.backend import Binary
 from kernelpick.jit.worker import Worker, WorkerError
-from kernelpick.tuning.jobs import ABORT, CRASH, ERROR, HANG, Job, Reading, Report, Row
+from kernelpick.tuning.jobs import ABORT, CRASH, HANG, UNCHECKED, Job, Reading, Report, Row
 from kernelpick.variants.errors import KernelpickError
+from kernelpick.variants.expr import Value
 
 # Not the user's own temporary folder: every user and container of a machine must meet the same lock.
 LOCKS = Path("/tmp")
@@ -28,6 +29,7 @@ class Station:
         self._index = index
         self._worker = Worker()
         self._proven: set[tuple[object, ...]] = set()
+        self._deadly: list[Mapping[str, Value]] = []  # another try at one of these would cost a new process
         self._interrupted = False
         self.device = self._start()
         self._held = ExitStack()
@@ -41,7 +43,8 @@ class Station:
         """A variant that ends the process is recorded, and the job starts again without it."""
         started = time.monotonic()
         readings: list[Reading | None] = [None] * len(job.rows)
-        left, baseline, wary = list(range(len(job.rows))), None, False
+        left = [place for place, row in enumerate(job.rows) if row.variant not in self._deadly]
+        baseline, wary = None, False
         while left and not self._interrupted and (seconds := job.seconds - (time.monotonic() - started)) > 0:
             rows = [job.rows[row] for row in left]
             proven = [not wary and _identity(row) in self._proven for row in rows]
@@ -53,12 +56,13 @@ class Station:
             except WorkerError as error:
                 self._worker.close()
                 if notes[-1] is not None:
+                    self._deadly.append(rows[notes[-1]].variant)
                     readings[left.pop(notes[-1])] = Reading(_STATUSES[error.kind], None, str(error))
                 elif not wary:
                     wary = True  # it happened among many launches; one at a time will show whose it was
                 else:
                     for row in left:
-                        readings[row] = Reading(ERROR, None, f"while timing this problem: {error}")
+                        readings[row] = Reading(UNCHECKED, None, f"while timing this problem: {error}")
                     break
                 continue
             for row, reading in zip(left, found, strict=True):

@@ -71,6 +71,7 @@ class Rig:
             "strategy": plan.strategy,
             "seed": plan.seed,
             "samples": self._method.samples,
+            "time": "time_us",
         }
         history = folder.begin(space, settings, FACTS)
         if (earlier := folder.result()) and earlier["budget"] == settings["budget"]:
@@ -122,7 +123,7 @@ def open_rig(engine: EngineSpec, method: Method, dask: str | None, progress: Pro
 
 
 def replay(
-    table: Timings, name: str, target: Target, folder: RunFolder, plan: Search, progress: Progress
+    table: Timings, name: str, time: str, target: Target, folder: RunFolder, plan: Search, progress: Progress
 ) -> dict[str, Any]:
     """The same search against recorded timings. It sees only the rows that it pays for."""
     space = Replay(table, target, plan.budget)
@@ -133,6 +134,7 @@ def replay(
         "strategy": plan.strategy,
         "seed": plan.seed,
         "samples": 1,
+        "time": time,
     }
     history = folder.begin(space, settings, list(table.facts.columns))
     space.budget.spent, outcomes = len(history.outcomes), list(history.outcomes)

@@ -1,0 +1,195 @@
+"""Real sweeps, in worker processes: on the GPU where there is one, and otherwise in Triton's interpreter."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+
+import pytest
+
+import kernelpick as kp
+from planted import FAULTS, KERNELS, write_planted
+from support import HOST, write_toy
+
+interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs the interpreter")
+
+MANY_PROBLEMS = HOST.replace("(48, 80, 112, 160, 208, 256)", "range(128, 528, 16)")
+NO_REFERENCE = HOST.partition("def reference")[0]
+ILLEGAL = """
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def scale(x, out, n, BLOCK: tl.constexpr, FAULT: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + offsets, offsets < n) * (float("nan") if FAULT == "nan" else 2.0)
+    if FAULT == "illegal":
+        tl.store(out + offsets.to(tl.int64) + 2**44, values)
+    if FAULT == "late":  # its binary passes on other problems first
+        tl.store(out + offsets.to(tl.int64) + 2**44, values, n == 256)
+    if FAULT == "hang":
+        while tl.load(x, volatile=True) < 1e9:
+            tl.store(out, 0.0)
+    tl.static_assert(FAULT != "raise")
+    tl.store(out + offsets, values, offsets < (n // 2 if FAULT == "half" else n))
+"""
+
+
+def rows_of(folder):
+    file = folder / "timings.csv"
+    return list(csv.DictReader(file.read_text().splitlines())) if file.exists() else []
+
+
+def statuses(folder):
+    found = {}
+    for row in rows_of(folder):
+        found.setdefault(row["fault"], set()).add(row["status"])
+        assert bool(row["reason"]) == (row["status"] != "ok") == (not row["time_us"])
+    return found
+
+
+def start_sweep(*args):
+    command = [sys.executable, "-m", "kernelpick", "sweep", *map(str, args), "--budget", "all", "--no-fit"]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL)
+
+
+def wait_for_rows(folder, count, process):
+    while len(rows_of(folder)) < count:
+        assert process.poll() is None
+        time.sleep(0.02)
+
+
+def assert_each_pair_once(folder, problems, variants):
+    pairs = Counter((row["n"], row["variant_id"]) for row in rows_of(folder))
+    assert (len(pairs), set(pairs.values())) == (problems * variants, {1})
+
+
+@interpreted
+def test_planted_faults_are_recorded_and_never_picked(cli, tmp_path):
+    folder, run = write_planted(tmp_path / "engine"), tmp_path / "run"
+    result = cli("sweep", folder, "-o", run, "--budget", "10m", "--timeout", 5, "--force", "--json").json
+    assert statuses(run) == {"none": {"ok"}} | {fault: {status} for fault, status in FAULTS.items()}
+    assert result["winners"]["timed_again"] == 6
+    engine = kp.engine(folder)
+    assert engine.explain(n=100, target="h100").source == "model"
+    for n in (32, 48, 100, 256, 10**6):
+        assert engine.pick(n=n, target="h100").metadata["fault"] == "none"
+        for fault in FAULTS:
+            with pytest.raises(kp.NoVariantError, match="no sweep found it faulty"):
+                engine.pick(n=n, target="h100", knobs={"fault": fault})
+
+    before = (run / "timings.csv").read_bytes()
+    assert cli("sweep", folder, "-o", run, "--budget", "10m", "--force", "--json").json == result
+    assert (run / "timings.csv").read_bytes() == before
+
+
+@pytest.mark.gpu
+def test_an_illegal_access_or_a_hang_costs_one_variant(cli, tmp_path):
+    faults = {"illegal": "crash", "hang": "hang", "raise": "compile_error", "half": "wrong", "nan": "wrong"}
+    folder, run = write_planted(tmp_path / "engine", [*faults, "late"], ILLEGAL), tmp_path / "run"
+    assert cli("sweep", folder, "-o", run, "--budget", "all", "--timeout", 5, "--no-fit").code == 0
+    expected = {"none": {"ok"}, "late": {"ok", "crash"}} | {fault: {each} for fault, each in faults.items()}
+    assert statuses(run) == expected
+    assert sum(row["fault"] == "none" for row in rows_of(run)) == 17
+
+
+@interpreted
+def test_with_no_reference_the_variants_vote(cli, tmp_path):
+    # No variant writes the last element, which a reference would hold against all of them.
+    kernels = KERNELS.replace('"half" else n)', '"half" else n - 1)')
+    folder, run = write_planted(tmp_path / "engine", ["half", "nan"], kernels, NO_REFERENCE), tmp_path / "run"
+    assert cli("sweep", folder, "-o", run, "--budget", "all", "--no-fit").code == 0
+    assert statuses(run) == {"none": {"ok"}, "half": {"wrong"}, "nan": {"wrong"}}
+
+
+@interpreted
+def test_a_killed_sweep_resumes_and_repeats_nothing(cli, tmp_path):
+    folder, run = (
+        write_planted(tmp_path / "engine", [], host=MANY_PROBLEMS, blocks=[64, 128]),
+        tmp_path / "run",
+    )
+    with start_sweep(folder, "-o", run) as process:
+        wait_for_rows(run, 6, process)
+        assert "in use by another sweep" in cli("sweep", folder, "-o", run).refused()
+        process.kill()
+    kept = (run / "timings.csv").read_bytes()
+    assert len(rows_of(run)) < 50
+    (run / "timings.csv").write_bytes(kept + b"512,half a ro")
+    assert "differs in its seed (0, now 1)" in cli("sweep", folder, "-o", run, "--seed", 1).refused()
+    assert cli("sweep", folder, "-o", run, "--budget", "all", "--no-fit", "--json").json["rows"] == 50
+    assert (run / "timings.csv").read_bytes().startswith(kept)
+    assert_each_pair_once(run, 25, 2)
+
+
+@interpreted
+def test_a_dask_worker_is_lost_and_no_row_with_it(tmp_path):
+    distributed = pytest.importorskip("distributed")
+    folder, run = (
+        write_planted(tmp_path / "engine", [], host=MANY_PROBLEMS, blocks=[16, 32]),
+        tmp_path / "run",
+    )
+    local = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
+    scheduler = {"cls": distributed.Scheduler, "options": local | {"port": 0, "dashboard": False}}
+    with distributed.SpecCluster({}, scheduler) as cluster:
+        command = [
+            sys.executable,
+            "-m",
+            "distributed.cli.dask_worker",
+            cluster.scheduler_address,
+            "--no-nanny",
+        ]
+        options = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+        workers = [
+            subprocess.Popen([*command, *options, "--nthreads", "1", "--resources", "GPU=1"], cwd=tmp_path)
+            for _ in range(2)
+        ]
+        try:
+            cluster.wait_for_workers(2, timeout=120)
+            with start_sweep(folder, "-o", run, "--dask", cluster.scheduler_address) as process:
+                wait_for_rows(run, 10, process)
+                workers[0].kill()
+                assert len(rows_of(run)) < 50
+                assert process.wait(300) == 0
+        finally:
+            for worker in workers:
+                worker.kill()
+                worker.wait()
+    assert_each_pair_once(run, 25, 2)
+    assert json.loads((run / "result.json").read_text())["statuses"] == {"ok": 50}
+
+
+def test_check_needs_no_device(cli, tmp_path):
+    report = cli("sweep", write_toy(tmp_path), "--check", "--target", "gfx942", "--json").json["test:scale"]
+    assert (report["problems"], report["gfx942"]) == (6, "3 variants, 1 compiled as a sample")
+
+
+@pytest.mark.parametrize(
+    ("host", "words"),
+    [
+        (HOST.replace('"x": torch', '"y": torch'), "gave 'y', which is not one of its tensors"),
+        (HOST.replace(".to(device)", ".half()"), "x must be a new, contiguous fp32 tensor of shape [48]"),
+        (HOST.replace('tensors["x"]', 'tensors["z"]'), "reference() raised KeyError"),
+        (HOST.replace('2 * tensors["x"]', 'tensors["x"][1:]'), "must return a dict of tensors shaped"),
+        (HOST.replace("def problems", "def other"), "must define problems()"),
+    ],
+    ids=range(5),
+)
+def test_check_finds_a_hosts_faults(cli, tmp_path, host, words):
+    assert words in cli("sweep", write_toy(tmp_path, host=host), "--check").refused()
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ([], "name an ENGINE"),
+        (["gemm", "--budget", "10%"], "is not a time"),
+        (["gemm", "--target", "h100"], "--target cannot be used without --replay"),
+        (["--replay", "table.csv", "--problem", "m"], "--replay needs --variant, --time, --target"),
+    ],
+)
+def test_bad_options(cli, args, words):
+    assert words in cli("sweep", *args).refused()
