@@ -12,9 +12,13 @@ from kernelpick.variants.expr import Value
 from kernelpick.variants.target import Target
 from kernelpick.variants.workload import Workload
 
-OK, WRONG = "ok", "wrong"  # any other status is a failure to compile or to run
-REJECTING = frozenset({WRONG, "hang", "abort", "crash"})  # these rule a variant out on every problem
+# The statuses of an outcome
+OK = "ok"
+WRONG, ERROR = "wrong", "error"  # it gave a wrong result, or its launch raised
+HANG, ABORT, CRASH = "hang", "abort", "crash"  # it took the measuring process with it
+REJECTING = frozenset({WRONG, ERROR, HANG, ABORT, CRASH})  # these rule a variant out on every problem
 COMPILE_ERROR = "compile_error"  # and this on every problem of the family
+UNCHECKED = "unchecked"  # it could not be judged, through no known fault of its own
 
 
 class ProblemSet(Protocol):

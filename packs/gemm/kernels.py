@@ -30,32 +30,53 @@ def _own_tile(
 
 
 @triton.jit
+def _load_block(start: tl.tensor, offsets: tl.tensor, in_k: tl.tensor, in_rows: tl.tensor) -> tl.tensor:
+    return tl.load(start + offsets, in_k if in_rows is None else in_k & in_rows, other=0.0)
+
+
+@triton.jit
 def _product(
-    x_rows: tl.tensor,
-    weight_columns: tl.tensor,
-    row_valid: tl.tensor,
-    column_valid: tl.tensor,
-    x_stride_k: tl.tensor,
-    weight_stride_k: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
     k: tl.tensor,
+    x_stride_m: tl.tensor,
+    x_stride_k: tl.tensor,
+    weight_stride_n: tl.tensor,
+    weight_stride_k: tl.tensor,
     first_step: tl.tensor,
     steps: tl.tensor,
     BLOCK_K: tl.constexpr,
     WIDE: tl.constexpr,
+    CLAMP_M: tl.constexpr,
+    CLAMP_N: tl.constexpr,
 ) -> tl.tensor:
-    """One tile's sum over `steps` blocks of k."""
+    """One tile's sum over `steps` blocks of k.
+
+    A mask on rows costs instructions at every load. With CLAMP, rows past the end repeat the last one
+    instead, and their sums are never stored.
+    """
+    in_m = None if CLAMP_M else (rows < m)[:, None]
+    in_n = None if CLAMP_N else (columns < n)[None, :]
+    if CLAMP_M:
+        rows = tl.minimum(rows, m - 1)
+    if CLAMP_N:
+        columns = tl.minimum(columns, n - 1)
     depth = _indices(first_step, BLOCK_K, WIDE)
-    x_tile = x_rows[:, None] + depth[None, :] * x_stride_k
-    weight_tile = weight_columns[None, :] + depth[:, None] * weight_stride_k
+    x_offsets = rows[:, None] * x_stride_m + depth[None, :] * x_stride_k
+    weight_offsets = columns[None, :] * weight_stride_n + depth[:, None] * weight_stride_k
     advance = tl.full((), BLOCK_K, depth.dtype)
-    total = tl.zeros((x_rows.shape[0], weight_columns.shape[0]), tl.float32)
+    total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    tl.assume(steps > 0)
     for step in range(steps):
-        depth_valid = depth < k - step * advance
-        left = tl.load(x_tile, row_valid[:, None] & depth_valid[None, :], other=0.0)
-        right = tl.load(weight_tile, depth_valid[:, None] & column_valid[None, :], other=0.0)
+        done = step * advance
+        in_k = depth < k - done
+        left = _load_block(x + done * x_stride_k, x_offsets, in_k[None, :], in_m)
+        right = _load_block(weight + done * weight_stride_k, weight_offsets, in_k[:, None], in_n)
         total = tl.dot(left, right, total)
-        x_tile += advance * x_stride_k
-        weight_tile += advance * weight_stride_k
     return total
 
 
@@ -79,21 +100,14 @@ def gemm(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     WIDE: tl.constexpr,
+    CLAMP_M: tl.constexpr,
+    CLAMP_N: tl.constexpr,
 ) -> None:
     rows, columns = _own_tile(m, n, BLOCK_M, BLOCK_N, WIDE)
     total = _product(
-        x + rows * x_stride_m,
-        weight + columns * weight_stride_n,
-        rows < m,
-        columns < n,
-        x_stride_k,
-        weight_stride_k,
-        k,
-        0,
-        (k - 1) // BLOCK_K + 1,
-        BLOCK_K,
-        WIDE,
-    )
+        x, weight, rows, columns, m, n, k, x_stride_m, x_stride_k, weight_stride_n, weight_stride_k,
+        0, tl.maximum((k - 1) // BLOCK_K + 1, 1), BLOCK_K, WIDE, CLAMP_M, CLAMP_N,
+    )  # fmt: skip
     if bias is not None:
         total += tl.load(bias + columns * bias_stride, columns < n, other=0.0).to(tl.float32)[None, :]
     tile = out + rows[:, None] * out_stride_m + columns[None, :] * out_stride_n
@@ -117,23 +131,16 @@ def gemm_split(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     WIDE: tl.constexpr,
+    CLAMP_M: tl.constexpr,
+    CLAMP_N: tl.constexpr,
 ) -> None:
     """Writes `partial[split, m, n]`. Unlike atomic adds, this gives the same bits on every run."""
     rows, columns = _own_tile(m, n, BLOCK_M, BLOCK_N, WIDE)
     split = tl.program_id(1).to(rows.dtype)
     total = _product(
-        x + rows * x_stride_m,
-        weight + columns * weight_stride_n,
-        rows < m,
-        columns < n,
-        x_stride_k,
-        weight_stride_k,
-        k,
-        split * steps,
-        steps,
-        BLOCK_K,
-        WIDE,
-    )
+        x, weight, rows, columns, m, n, k, x_stride_m, x_stride_k, weight_stride_n, weight_stride_k,
+        split * steps, steps, BLOCK_K, WIDE, CLAMP_M, CLAMP_N,
+    )  # fmt: skip
     tile = partial + (split * m + rows[:, None]) * n + columns[None, :]
     tl.store(tile, total, (rows < m)[:, None] & (columns < n)[None, :])
 

@@ -152,7 +152,7 @@ def test_failed_variants_are_dropped(strategy, total):
         def status(self, problem, variant):
             if variant["warps"] == 5 and self.families[problem] == 1:
                 return "compile_error"
-            return "error" if (problem, variant["warps"]) == (0, 6) else planted.get(variant["warps"], OK)
+            return "unchecked" if (problem, variant["warps"]) == (0, 6) else planted.get(variant["warps"], OK)
 
         def measure(self, visits):
             seen = {(o.variant["warps"], o.status) for o in self.outcomes}

@@ -7,7 +7,7 @@ import time
 from kernelpick.variants.errors import InputError
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600}
-_USUAL_COMPILE_SECONDS = 0.7
+_USUAL_COMPILE_SECONDS = 1.0
 
 
 def read_seconds(text: str) -> float:

@@ -9,16 +9,6 @@ from kernelpick.variants.dispatch import Buffer
 from kernelpick.variants.expr import Value
 from kernelpick.variants.problem import Layout
 
-# Beside OK and WRONG. The last three take the measuring process with them.
-COMPILE_ERROR, ERROR, UNCHECKED, HANG, ABORT, CRASH = (
-    "compile_error",
-    "error",
-    "unchecked",
-    "hang",
-    "abort",
-    "crash",
-)
-
 
 class Row(NamedTuple):
     """One variant on the job's problem."""

@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kernelpick.heuristics.search.space import Budget, Outcome, Visit
+from kernelpick.heuristics.search.space import COMPILE_ERROR, Budget, Outcome, Visit
 from kernelpick.jit.backend import Binary, Request
 from kernelpick.jit.compiler import pack_request
 from kernelpick.jit.program import Program, lower
 from kernelpick.tuning.cluster import Cluster, Pending
-from kernelpick.tuning.jobs import COMPILE_ERROR, Job, Report, Row, pack_steps
+from kernelpick.tuning.jobs import Job, Report, Row, pack_steps
 from kernelpick.tuning.space import EngineSpace
 from kernelpick.variants.template import Variant
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from kernelpick.cache import file_lock
-from kernelpick.heuristics.search.space import OK
+from kernelpick.heuristics.search.space import ABORT, CRASH, HANG, OK, UNCHECKED
 from kernelpick.jit.backend import Binary
 from kernelpick.jit.worker import Worker, WorkerError
-from kernelpick.tuning.jobs import ABORT, CRASH, HANG, UNCHECKED, Job, Reading, Report, Row
+from kernelpick.tuning.jobs import Job, Reading, Report, Row
 from kernelpick.variants.errors import KernelpickError
 from kernelpick.variants.expr import Value
 

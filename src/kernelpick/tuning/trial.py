@@ -9,7 +9,7 @@ from statistics import median
 
 import torch
 
-from kernelpick.heuristics.search.space import OK, WRONG
+from kernelpick.heuristics.search.space import ERROR, OK, UNCHECKED, WRONG
 from kernelpick.jit.backend import Binary, Request
 from kernelpick.jit.device import Device
 from kernelpick.jit.launcher import Launcher, make_launcher
@@ -17,7 +17,7 @@ from kernelpick.jit.timing import Timer
 from kernelpick.jit.worker import note
 from kernelpick.tuning.checking import Expected, Vote, poison
 from kernelpick.tuning.host import Host
-from kernelpick.tuning.jobs import ERROR, UNCHECKED, Job, Reading, Report, unpack_steps
+from kernelpick.tuning.jobs import Job, Reading, Report, unpack_steps
 from kernelpick.variants.problem import Problem
 
 SEEDS = 3  # on which a variant's binaries are checked before their first timing
