@@ -89,8 +89,8 @@ def _ignored(table: Table, places: Mapping[str, int], by_row: list[Problem]) -> 
     for place, heading in enumerate(table.header):
         if heading and place not in places.values():
             close = difflib.get_close_matches(folded(heading), absent, n=1)
-            reason = f"did you mean {absent[close[0]]!r}?" if close else _meaning(table.column(place), by_row)
-            if reason:
+            misspelt = f"did you mean {absent[close[0]]!r}?" if close else None
+            if reason := _meaning(table.column(place), by_row) or misspelt:
                 yield f"ignoring the column {heading!r}; {reason}"
 
 

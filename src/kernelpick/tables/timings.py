@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from kernelpick.heuristics.search.space import OK, REJECTING
 from kernelpick.heuristics.timings import Timings
 from kernelpick.tables.files import read_table
 from kernelpick.tables.numbers import Numbers
@@ -18,7 +17,9 @@ from kernelpick.tables.values import as_series, distinct, read_values
 from kernelpick.variants.errors import InputError, KernelpickWarning
 from kernelpick.variants.expr import Value
 
-STATUS = "status"
+STATUS, OK = "status", "ok"
+# Not "error": other tuners write that for a variant that merely does not fit one problem.
+REJECTING = ("wrong", "hang", "abort", "crash")
 _INFINITE = frozenset(("inf", "infinity", "\u221e", "#num!", "#div/0!"))
 
 
@@ -40,7 +41,7 @@ def read_timings(
     _check_roles(table, {"problem": problem, "variant": variant, "time": [time], "facts": facts})
     status = _status(table)
     times, decimal = _times(table, time, excused=(status != OK) & (status != ""))
-    timed, wrong = np.isfinite(times) & (times > 0), np.isin(status, list(REJECTING))
+    timed, wrong = np.isfinite(times) & (times > 0), np.isin(status, REJECTING)
     if not timed.any():
         raise InputError(f"{table.path}: no row has a time above 0 in {time!r}; name the column of times")
 

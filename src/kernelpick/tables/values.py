@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from kernelpick.tables.numbers import MISSING, Numbers
 from kernelpick.tables.table import Cells, Table
-from kernelpick.variants.errors import KernelpickWarning
+from kernelpick.variants.errors import InputError, KernelpickWarning
 from kernelpick.variants.expr import Value
+from kernelpick.variants.fields import Field
 
 FLAGS = {"true": True, "false": False, "yes": True, "no": False}
 _WITH_UNIT = re.compile(r"[0-9][0-9.,]*(?: [^\W\d]+|[kKMG](?:i?B)?|%)")
@@ -23,6 +24,8 @@ def read_values(cells: Cells, decimal: str | None = None, like: Value = None) ->
     texts = cells.texts
     if isinstance(like, str):
         return [text or None for text in texts]
+    if isinstance(like, tuple):
+        return [_read_list(cells, code) for code in range(len(texts))]
     present = {text.lower() for text in texts} - MISSING
     if present and present <= FLAGS.keys():
         return [FLAGS.get(text.lower()) for text in texts]
@@ -42,7 +45,16 @@ def read_values(cells: Cells, decimal: str | None = None, like: Value = None) ->
     for code, value in enumerate(values):
         if value is not None and not math.isfinite(value):
             raise cells.fault(code, "; write a finite number")
+    if isinstance(like, bool):
+        return [bool(value) if value in (0, 1) else value for value in values]
     return list(values)
+
+
+def _read_list(cells: Cells, code: int) -> Value:
+    try:
+        return Field(cells.name, "int_list", nullable=True).read(cells.texts[code])
+    except InputError:
+        raise cells.fault(code, "; write a list of integers, such as [1 2]") from None
 
 
 def distinct(

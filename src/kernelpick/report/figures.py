@@ -1,0 +1,96 @@
+"""An evaluation's figures, once, for the terminal, JSON and the page."""
+
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelpick.heuristics.evaluation import MODEL, Evaluation
+from kernelpick.heuristics.model import Metadata
+from kernelpick.heuristics.timings import Timings
+
+WORST_SHOWN = 5
+_MEASURES = {
+    "geometric_mean": "geometric mean",
+    "tenth_percentile": "10th percentile",
+    "worst": "worst",
+    "top1": "top-1",
+    "top3": "top-3",
+    "top5": "top-5",
+}
+
+
+class Section(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def figures_of(evaluation: Evaluation, timings: Timings) -> dict[str, Any]:
+    """The model's figures are at the top level, and again under `pickers`."""
+    picks, pickers = evaluation.pickers[MODEL], evaluation.pickers.items()
+    problems, variants = timings.records("problem"), timings.records("kernel")
+    return {
+        **asdict(picks.summary()),
+        "shortlist_has_best": float(evaluation.shortlist_has_best.mean()),
+        "out_of_range": int(np.count_nonzero(~evaluation.in_range)),
+        "pickers": {name: asdict(each.summary()) for name, each in pickers},
+        "regimes": {
+            regime: {
+                "best_time": [float(end(evaluation.best_time[inside])) for end in (np.min, np.max)],
+                "pickers": {name: asdict(each.summary(inside)) for name, each in pickers},
+            }
+            for regime, inside in evaluation.regimes().items()
+        },
+        "worst_picks": [
+            {
+                "problem": problems[evaluation.problems[place]],
+                "pick": variants[picks.variant[place]],
+                "efficiency": float(picks.efficiency[place]),
+            }
+            for place in np.argsort(picks.efficiency, kind="stable")[:WORST_SHOWN]
+        ],
+    }
+
+
+def tables_of(figures: dict[str, Any]) -> list[Section]:
+    overall = [
+        [
+            name,
+            *(f"{summary[key]:.1%}" if key.startswith("top") else f"{summary[key]:.3f}" for key in _MEASURES),
+        ]
+        for name, summary in figures["pickers"].items()
+    ]
+    regimes = [
+        [
+            name,
+            "{:.4g} to {:.4g}".format(*regime["best_time"]),
+            str(regime["pickers"][MODEL]["problems"]),
+            *(f"{summary['geometric_mean']:.3f}" for summary in regime["pickers"].values()),
+        ]
+        for name, regime in figures["regimes"].items()
+    ]
+    worst = [
+        [_pairs(each["problem"]), _pairs(each["pick"]), f"{each['efficiency']:.3f}"]
+        for each in figures["worst_picks"]
+    ]
+    return [
+        Section(
+            "Efficiency (the best time over the pick's), and how often the best is ranked near the top",
+            ["picker", *_MEASURES.values()],
+            overall,
+        ),
+        Section("Geometric mean by size", ["regime", "best time", "problems", *figures["pickers"]], regimes),
+        Section("The model's worst picks", ["problem", "pick", "efficiency"], worst),
+    ]
+
+
+def coverage_of(figures: dict[str, Any]) -> str:
+    return (
+        f"The shortlist holds the best variant for {figures['shortlist_has_best']:.1%} of the problems. "
+        f"Outside the model's training range: {figures['out_of_range']:,} of {figures['problems']:,}."
+    )
+
+
+def _pairs(values: Metadata) -> str:
+    return ",".join(f"{name}={value}" for name, value in values.items() if value is not None)

@@ -1,0 +1,53 @@
+"""Picking from a table of candidates, as a launch picks from a catalog."""
+
+import csv
+import io
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelpick.heuristics.evaluation import table_prior
+from kernelpick.heuristics.model import Model
+from kernelpick.heuristics.ranking import rank_rows
+from kernelpick.heuristics.timings import Timings
+from kernelpick.tables.files import read_table
+from kernelpick.tables.schema import schema_of
+from kernelpick.tables.table import Table
+from kernelpick.tables.values import distinct
+
+
+class Picked(NamedTuple):
+    table: Table  # the chosen rows
+    problems: int  # more than the rows, if some offer only variants that the model knows to be wrong
+    out_of_range: int
+
+    def to_csv(self) -> str:
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows([self.table.header, *self.table.cells.tolist()])
+        return text.getvalue()
+
+
+def pick_rows(model: Model, path: Path) -> Picked:
+    """The chosen row of each problem, in order of first appearance. Only the model's own columns are read."""
+    schema = schema_of(model)
+    table = read_table(path, [*schema.problem, *schema.variant])
+    problems, problem_of = distinct(table, list(schema.problem), may_be_empty=False, like=schema.problem)
+    variants, variant_of = distinct(table, list(schema.variant), may_be_empty=True, like=schema.variant)
+    # A repeated row is one candidate.
+    rows = np.sort(np.unique(problem_of * len(variants) + variant_of, return_index=True)[1])
+    offered = Timings(
+        problems, variants, variants[[]], problem_of[rows], variant_of[rows], np.ones(len(rows))
+    )
+
+    prior = table_prior(offered, model.target)
+    chosen, out_of_range = [], 0
+    for values, own in zip(offered.records("problem"), offered.by_problem(), strict=True):
+        env = {
+            **offered.env(model.target, offered.problem[own], offered.variant[own]),
+            **{f"problem.{name}": value for name, value in values.items()},
+        }
+        ranking = rank_rows(model, prior, env, len(own))
+        chosen += rows[own[ranking.order[:1]]].tolist()
+        out_of_range += not ranking.in_range
+    return Picked(table.take(chosen), len(problems), out_of_range)

@@ -1,0 +1,36 @@
+"""The columns that a model was fitted on."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kernelpick.heuristics.model import Model
+from kernelpick.variants.expr import Expr, Lit, Op, Ref, Value
+
+
+class Schema(NamedTuple):
+    """Each column's name, and a value that shows its type; None if the model knows only nulls."""
+
+    problem: dict[str, Value]
+    variant: dict[str, Value]
+
+
+def schema_of(model: Model) -> Schema:
+    problem = ((name.removeprefix("problem."), value) for name, value in _compared(model.in_range))
+    variant = (item for each in (*model.shortlist, *model.rejected) for item in each.items())
+    return Schema(_samples(problem), _samples(variant))
+
+
+def _samples(items: Iterator[tuple[str, Value]]) -> dict[str, Value]:
+    samples: dict[str, Value] = {}
+    for name, value in items:
+        if samples.get(name) is None:
+            samples[name] = value
+    return samples
+
+
+def _compared(expr: Expr) -> Iterator[tuple[str, Value]]:
+    """Each name in the training range, with a constant that it is compared to."""
+    if isinstance(expr, Op):
+        constant = next((arg.value for arg in expr.args if isinstance(arg, Lit)), None)
+        for arg in expr.args:
+            yield from [(arg.name, constant)] if isinstance(arg, Ref) else _compared(arg)
