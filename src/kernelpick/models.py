@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,8 +16,10 @@ from kernelpick.variants.errors import InputError, KernelpickWarning
 from kernelpick.variants.target import Target
 
 
-def installed_path(engine: EngineSpec, arch: str) -> Path:
-    return settings.model_dir() / engine.name.replace(":", "-") / arch
+def installed_path(engine: EngineSpec | str, arch: str) -> Path:
+    """A sweep's folder knows its engine only by name, which must not lead out of the models' folder."""
+    name = engine if isinstance(engine, str) else engine.name
+    return settings.model_dir().joinpath(*(re.sub(r"[:/]|^\.", "-", part) for part in (name, arch)))
 
 
 def load_models(engine: EngineSpec, target: Target) -> list[Shortlisted]:
