@@ -122,7 +122,7 @@ def _tiles(counts: Iterable[Expr]) -> Iterator[Expr]:
 
 def _footprints(found: Structure) -> Iterator[Expr]:
     """A tile's area and its edge, which govern registers and traffic."""
-    edges = [division.args[1] for grid in found.grids[:1] for division in _divisions(grid)]
+    edges = dict.fromkeys(division.args[1] for grid in found.grids[:1] for division in _divisions(grid))
     if len(edges) > 1:
         yield _log(reduce(mul, edges))
         yield _log(reduce(add, edges))

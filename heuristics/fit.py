@@ -13,8 +13,8 @@ from kernelpick.variants.errors import InputError
 from kernelpick.variants.target import Target
 
 LEAST_PROBLEMS = 3
-TEACHER = Effort(networks=5, layers=(64, 64), rounds=30, rows=50_000, decay=0.02)
-STUDENT = Effort(networks=1, layers=(64, 64), rounds=40, rows=100_000, decay=1e-4)
+TEACHER = Effort(networks=8, layers=(64, 64), rounds=30, rows=50_000, decay=0.02)
+STUDENT = Effort(networks=1, layers=(64, 64), rounds=40, rows=100_000, decay=0.001)
 
 
 def fit(timings: Timings, target: Target, *, seed: int = 0) -> Model:
