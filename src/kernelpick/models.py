@@ -10,6 +10,7 @@ from pathlib import Path
 from kernelpick import settings
 from kernelpick.heuristics.model import Model
 from kernelpick.heuristics.shortlisted import Shortlisted
+from kernelpick.heuristics.storage import load_model
 from kernelpick.jit.backend import compiler_versions, context_of
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, KernelpickWarning

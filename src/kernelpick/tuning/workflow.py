@@ -17,6 +17,7 @@ from kernelpick.heuristics.model import Model
 from kernelpick.heuristics.search.space import OK, Visit
 from kernelpick.heuristics.selector import Selector
 from kernelpick.heuristics.shortlisted import Shortlisted
+from kernelpick.heuristics.storage import save_model
 from kernelpick.jit.backend import context_of
 from kernelpick.jit.device import INTERPRETER
 from kernelpick.models import installed_path

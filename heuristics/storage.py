@@ -1,0 +1,180 @@
+"""Models on disk: a folder of JSON and arrays, with each stage described as a hipDNN heuristic (UHD)."""
+
+import hashlib
+import io
+import json
+import os
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+from uuid import UUID, uuid5
+
+import numpy as np
+
+from kernelpick.heuristics.model import Metadata, Model, Ranker
+from kernelpick.variants.errors import InputError
+from kernelpick.variants.expr import Value, parse
+from kernelpick.variants.target import Target
+
+FORMAT = 1
+INDEX, SHORTLIST, WEIGHTS = "model.json", "shortlist.json", "ranker.npz"
+FILTER_ROLE, RANKER_ROLE = "predict_applicable_kernels", "sort_kernel_catalog"
+
+_FILTER, _RANKER = f"{FILTER_ROLE}.uhd.json", f"{RANKER_ROLE}.uhd.json"
+_PARTS = (_FILTER, SHORTLIST, _RANKER, WEIGHTS)
+_INPUT_ARRAYS = ("low", "high", "mean", "scale")
+
+
+def save_model(model: Model, folder: Path) -> None:
+    """The folder appears whole or not at all. It may replace a model, and nothing else."""
+    check_destination(folder)
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+    (scratch / "new").mkdir()
+    for name, data in _encode(model).items():
+        (scratch / "new" / name).write_bytes(data)
+    if folder.exists():
+        folder.rename(scratch / "old")
+    (scratch / "new").rename(folder)
+    shutil.rmtree(scratch)
+
+
+def check_destination(folder: Path) -> None:
+    """Raise now if `save_model` could not write here."""
+    if folder.is_dir():
+        for name in sorted({file.name for file in folder.iterdir()} - {INDEX, *_PARTS}):
+            raise InputError(f"{folder} is not a model's folder, since it holds {name}; choose another")
+    elif os.path.lexists(folder):
+        raise InputError(f"{folder} is a file, and a model is a folder; choose another name")
+    parent = next(each for each in folder.resolve().parents if each.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise InputError(f"cannot write {folder}: {parent} is not a writable folder")
+
+
+def load_model(folder: Path) -> Model:
+    """Raises InputError for anything but a whole model of a known format."""
+    if not (folder / INDEX).is_file():
+        raise InputError(f"{folder} is not a model: it has no {INDEX}; `kernelpick fit` makes one")
+    name = INDEX
+    try:
+        index = json.loads((folder / INDEX).read_bytes())
+        if index["format"] != FORMAT:
+            raise InputError(
+                f"{folder} has model format {index['format']}; this kernelpick reads format {FORMAT}"
+            )
+        if index.pop("checksum") != _digest(INDEX, _compact(index)):
+            raise ValueError("its checksum does not match")
+        files = {}
+        for name in _PARTS:
+            files[name] = (folder / name).read_bytes()
+            if _digest(name, files[name]) != index["files"][name]:
+                raise ValueError("its checksum does not match")
+        return _decode(index, files)
+    except InputError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, zipfile.BadZipFile) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise InputError(f"{folder / name} is damaged ({cause}); fit the model again") from None
+
+
+def role_id(engine_id: str | None, role: str, arch: str) -> str:
+    """A refit keeps its heuristics' ids, so the engine's descriptor can name them for good."""
+    return str(uuid5(UUID(engine_id) if engine_id else UUID(int=0), f"{role}/{arch}"))
+
+
+def _encode(model: Model) -> dict[str, bytes]:
+    ranker, arch = model.ranker, model.target.arch
+    arrays: dict[str, Any] = {name: getattr(ranker, name) for name in _INPUT_ARRAYS}
+    for number, network in enumerate(ranker.networks):
+        for depth, (weights, bias) in enumerate(network):
+            arrays |= {f"weights_{number}_{depth}": weights, f"bias_{number}_{depth}": bias}
+    archive = io.BytesIO()
+    np.savez(archive, **arrays)
+    shortlist = {"variants": model.shortlist, "facts": model.facts, "rejected": model.rejected}
+    files = {WEIGHTS: archive.getvalue(), SHORTLIST: _readable(shortlist)}
+
+    def heuristic(role: str, adapter: str, artifact: str, **more: object) -> bytes:
+        identity = {"id": role_id(model.origin.get("engine_id"), role, arch), "name": f"{role} for {arch}"}
+        body = {"artifact": artifact, "hash": _digest(artifact, files[artifact])}
+        return _readable(
+            {"version": "1.0", **identity, "adapter": adapter, adapter: body, "objective": "max", **more}
+        )
+
+    signature = [feature.to_json() for feature in ranker.features]
+    features_hash = _digest(_RANKER, _compact(signature))[: len("sha256:") + 16]
+    files[_FILTER] = heuristic(FILTER_ROLE, "table", SHORTLIST)
+    files[_RANKER] = heuristic(
+        RANKER_ROLE, "mlp_data", WEIGHTS, features_hash=features_hash, features_signature=signature
+    )
+    index = {
+        "format": FORMAT,
+        "origin": dict(model.origin),
+        "target": asdict(model.target),
+        "in_range": model.in_range.to_json(),
+        "layers": [len(network) for network in ranker.networks],
+        "files": {name: _digest(name, files[name]) for name in _PARTS},
+    }
+    return files | {INDEX: _readable(index | {"checksum": _digest(INDEX, _compact(index))})}
+
+
+def _decode(index: Mapping[str, Any], files: Mapping[str, bytes]) -> Model:
+    shortlist = json.loads(files[SHORTLIST])
+    features = tuple(parse(each, infix=False) for each in json.loads(files[_RANKER])["features_signature"])
+    with np.load(io.BytesIO(files[WEIGHTS]), allow_pickle=False) as arrays:
+        networks = tuple(
+            tuple(
+                (arrays[f"weights_{number}_{depth}"], arrays[f"bias_{number}_{depth}"])
+                for depth in range(layers)
+            )
+            for number, layers in enumerate(index["layers"])
+        )
+        ranker = Ranker(features, networks=networks, **{name: arrays[name] for name in _INPUT_ARRAYS})
+    return Model(
+        target=Target(**index["target"]),
+        ranker=ranker,
+        shortlist=tuple(map(_metadata, shortlist["variants"])),
+        facts={name: tuple(values) for name, values in shortlist["facts"].items()},
+        rejected=tuple(map(_metadata, shortlist["rejected"])),
+        in_range=parse(index["in_range"], infix=False),
+        origin=index["origin"],
+    )
+
+
+def _metadata(row: Mapping[str, Any]) -> Metadata:
+    values: dict[str, Value] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in row.items()
+    }
+    return values
+
+
+def _digest(name: str, data: bytes) -> str:
+    """A checkout on Windows may change a text file's line ends, which is no damage."""
+    return (
+        "sha256:"
+        + hashlib.sha256(data.replace(b"\r\n", b"\n") if name.endswith(".json") else data).hexdigest()
+    )
+
+
+def _compact(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode()
+
+
+def _readable(document: Mapping[str, Any]) -> bytes:
+    """JSON with a line for each key, and for each item of a list of objects."""
+
+    def text(value: object) -> str:
+        if isinstance(value, list | tuple) and any(isinstance(item, dict) for item in value):
+            return (
+                "[\n    "
+                + ",\n    ".join(json.dumps(item, separators=(",", ":")) for item in value)
+                + "\n  ]"
+            )
+        return json.dumps(value)
+
+    lines = [f"  {json.dumps(key)}: {text(value)}" for key, value in document.items()]
+    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
