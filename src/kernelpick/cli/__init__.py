@@ -8,13 +8,22 @@ from typing import Annotated, Any
 import typer
 
 from kernelpick import __version__
-from kernelpick.cli import catalog, demo, sweep
+from kernelpick.cli import catalog, demo, models, sweep
 from kernelpick.variants.errors import InputError, KernelpickError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (demo.demo, catalog.expand, catalog.explain, catalog.compile, sweep.sweep):
+for command in (
+    demo.demo,
+    catalog.expand,
+    catalog.explain,
+    catalog.compile,
+    sweep.sweep,
+    models.fit,
+    models.rank,
+    models.evaluate,
+):
     app.command()(command)
 
 
