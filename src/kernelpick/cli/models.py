@@ -84,7 +84,7 @@ def fit(
         print(f"Wrote {place}: {verdict.summary}.")
     if not verdict.replaced:
         raise KernelpickError(
-            f"{destination} is unchanged: {verdict.summary}. The new model is in {place}; --force replaces anyway"
+            f"{destination} is unchanged: {verdict.summary}. The new model is in {place}; or use --force"
         )
 
 
@@ -136,11 +136,11 @@ def evaluate(
     loaded = load_model(model) if model else None
     with _warnings_afterwards():
         recorded = _read(sources, _Columns(problem, variant, time, facts), target, loaded)
-        if not loaded:
+        if loaded:
+            evaluation, method = evaluate_model(loaded, recorded.timings), f"picked by the model {model}"
+        else:
             _check_folds(recorded, folds)
-    if loaded:
-        evaluation, method = evaluate_model(loaded, recorded.timings), f"picked by the model {model}"
-    else:
+    if not loaded:
         evaluation = _cross_validate(recorded, folds, seed)
         method = f"each picked by a model that never saw it ({folds} folds, seed {seed})"
     title = f"Picks on {', '.join(source.resolve().name for source in sources)}, for {recorded.target}"
@@ -228,7 +228,7 @@ def _check_folds(recorded: Recorded, folds: int) -> None:
     if folds > problems or problems * (folds - 1) // folds < LEAST_PROBLEMS:
         raise InputError(
             f"the table is too small for {folds} folds: it has {problems} problems with two or more timed "
-            f"variants, and each fold needs one to score and {LEAST_PROBLEMS} to fit; time more, or change --folds"
+            f"variants, and each fold needs one to score and {LEAST_PROBLEMS} to fit; time more problems"
         )
 
 
@@ -249,7 +249,7 @@ def _caveats(model: Model, recorded: Recorded) -> Iterator[str]:
     from kernelpick.tuning.refit import digests
 
     if model.origin.get("problems") == digests(recorded.timings.merged())["problems"]:
-        yield "the model was fitted on these same problems, so the figures flatter it; drop --model for fair ones"
+        yield "the model was fitted on these same problems, which flatters it; drop --model for fair figures"
     if model.target.arch != recorded.target.arch:
         yield f"the model is for {model.target}, and these times are from {recorded.target}"
 

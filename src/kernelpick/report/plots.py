@@ -27,7 +27,7 @@ _STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": mpl.rcsetup.cycler(color=["#0072b2", "#e69f00", "#009e73", "#888888"]),
+    "axes.prop_cycle": "cycler(color=['#0072b2', '#e69f00', '#009e73', '#888888'])",
     "grid.color": "#e8e8e8",
     "legend.frameon": False,
 }

@@ -7,6 +7,7 @@ import json
 import re
 import zlib
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -73,14 +74,13 @@ def _decoded(path: Path, data: bytes) -> str:
 
 def _read_parquet(path: Path, data: bytes) -> Table:
     try:
-        import pyarrow as pa
-        import pyarrow.parquet
+        pa, parquet = import_module("pyarrow"), import_module("pyarrow.parquet")
     except ImportError:
         raise InputError(
             f"{path} is Parquet, which needs pyarrow; run `pip install pyarrow`, or save it as CSV"
         ) from None
     try:
-        table = pyarrow.parquet.ParquetFile(pa.BufferReader(data)).read()
+        table = parquet.ParquetFile(pa.BufferReader(data)).read()
         columns = [list(map(_text, column.to_pylist())) for column in table.columns]
     except (pa.ArrowException, OSError, ValueError):
         raise InputError(f"{path} is a Parquet file that is cut short or damaged; copy it again") from None
