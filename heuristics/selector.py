@@ -62,7 +62,12 @@ class Selector:
     """The same inputs give the same pick in every process. Threads may share one."""
 
     def __init__(
-        self, engine: EngineSpec, target: Target, context: Env, models: Sequence[Shortlisted], build_dir: Path
+        self,
+        engine: EngineSpec,
+        target: Target,
+        context: Env,
+        models: Sequence[Shortlisted],
+        build_dir: Path | None,
     ) -> None:
         """Of `models`, the first whose training covers a problem ranks it."""
         self._engine, self._target, self._context, self._build_dir = engine, target, context, build_dir

@@ -16,7 +16,7 @@ from uuid import UUID, uuid5
 import numpy as np
 
 from kernelpick.heuristics.model import Metadata, Model, Ranker
-from kernelpick.variants.errors import InputError
+from kernelpick.variants.errors import InputError, NewerFormatError
 from kernelpick.variants.expr import Value, parse
 from kernelpick.variants.target import Target
 
@@ -64,7 +64,7 @@ def load_model(folder: Path) -> Model:
     try:
         index = json.loads((folder / INDEX).read_bytes())
         if index["format"] != FORMAT:
-            raise InputError(
+            raise NewerFormatError(
                 f"{folder} has model format {index['format']}; this kernelpick reads format {FORMAT}"
             )
         if index.pop("checksum") != _digest(INDEX, _compact(index)):

@@ -49,3 +49,12 @@ def cli(capsys):
         return Ran(exit.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    """A fraction of the usual training."""
+    from kernelpick.heuristics import fit
+
+    monkeypatch.setattr(fit, "TEACHER", fit.TEACHER._replace(networks=2, rounds=12, rows=15_000))
+    monkeypatch.setattr(fit, "STUDENT", fit.STUDENT._replace(rounds=12, rows=15_000))

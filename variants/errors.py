@@ -12,6 +12,10 @@ class InputError(KernelpickError, ValueError):
     """A file, argument or tensor is not acceptable."""
 
 
+class NewerFormatError(InputError):
+    """A later release wrote this file. It is not damaged, and must not be cleared away."""
+
+
 class NoVariantError(KernelpickError):
     """No variant of the engine can run this problem on this target."""
 

@@ -45,6 +45,10 @@ class Layout(NamedTuple):
         return cls(dtype, dims, tuple(reversed(strides)), True, size * DTYPES[dtype].size < SMALL_STORAGE)
 
     @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
     def span(self) -> int:
         """Elements from the first to the last, gaps included."""
         if 0 in self.dims:
@@ -62,9 +66,7 @@ class Layout(NamedTuple):
         return False
 
     def env(self, name: str) -> Env:
-        facts: tuple[Value, ...]
-        facts = (self.dims, self.strides, self.dtype, len(self.dims), self.span, self.aligned, self.small)
-        return {f"{name}.{fact}": value for fact, value in zip(TENSOR_FACTS, facts, strict=True)}
+        return {f"{name}.{fact}": getattr(self, fact) for fact in TENSOR_FACTS}
 
 
 @dataclass(frozen=True)

@@ -23,10 +23,14 @@ def installed_path(engine: EngineSpec | str, arch: str) -> Path:
     return settings.model_dir().joinpath(*(re.sub(r"[:/]|^\.", "-", part) for part in (name, arch)))
 
 
+def shipped_path(engine: EngineSpec, arch: str) -> Path:
+    return engine.folder / "models" / arch
+
+
 def load_models(engine: EngineSpec, target: Target) -> list[Shortlisted]:
     """The installed model, then the one that the engine ships. A bad one gives a warning and is left out."""
     models = []
-    for path in (installed_path(engine, target.arch), engine.folder / "models" / target.arch):
+    for path in (installed_path(engine, target.arch), shipped_path(engine, target.arch)):
         try:
             if path.exists():
                 model = load_model(path)

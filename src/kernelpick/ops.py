@@ -22,7 +22,7 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
         raise
     if not flat:
         return _batched_linear(x, weight, bias)
-    run = _Linear.apply if tracked and torch.is_grad_enabled() else engine("gemm")
+    run: Any = _Linear.apply if tracked and torch.is_grad_enabled() else engine("gemm")
     out: torch.Tensor = run(x, weight, bias)
     return out
 

@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kernelpick.heuristics import fit
 from kernelpick.heuristics.timings import Timings
 
 
@@ -24,10 +23,3 @@ def decode():
     time = 5 + waves * (np.ceil(p.length / v.splits / v.block) * step + 1.5) + 2 * (v.splits > 1)
     noisy = time.to_numpy() * np.exp(rng.normal(0, 0.005, len(time)))
     return Timings(problems, variants, variants[[]], problem, variant, noisy)
-
-
-@pytest.fixture
-def brief(monkeypatch):
-    """A fraction of the usual training."""
-    monkeypatch.setattr(fit, "TEACHER", fit.TEACHER._replace(networks=2, rounds=12, rows=15_000))
-    monkeypatch.setattr(fit, "STUDENT", fit.STUDENT._replace(rounds=12, rows=15_000))

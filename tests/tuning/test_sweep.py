@@ -9,9 +9,9 @@ import time
 from collections import Counter
 
 import pytest
+from planted import FAULTS, KERNELS, write_planted
 
 import kernelpick as kp
-from planted import FAULTS, KERNELS, write_planted
 from support import HOST, write_toy
 
 interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs the interpreter")
@@ -69,7 +69,7 @@ def assert_each_pair_once(folder, problems, variants):
 
 
 @interpreted
-def test_planted_faults_are_recorded_and_never_picked(cli, tmp_path):
+def test_planted_faults_are_recorded_and_never_picked(cli, tmp_path, brief):
     folder, run = write_planted(tmp_path / "engine"), tmp_path / "run"
     result = cli("sweep", folder, "-o", run, "--budget", "10m", "--timeout", 5, "--force", "--json").json
     assert statuses(run) == {"none": {"ok"}} | {fault: {status} for fault, status in FAULTS.items()}

@@ -157,7 +157,10 @@ def _print_explanation(explanation: Explanation) -> None:
     )
     print(f"\nWinner: {explanation.winner}")
     if explanation.model:
-        print("Model:", ", ".join(f"{key} {value}" for key, value in explanation.model.items()))
+        shown = [
+            f"{key} {explanation.model[key]}" for key in ("device", "triton") if key in explanation.model
+        ]
+        print("Model:", ", ".join(shown) or "fitted to a table")
     if explanation.out_of_range:
         print("This problem lies outside the model's training range.")
     if explanation.stale:

@@ -73,7 +73,8 @@ def _compile_for(target: Target, engine: Engine, problems: dict[str, Problem]) -
     made = sum(not compiled.cached for build in builds for compiled in build.binaries)
     requests = {step.request for build in builds for step in build.program.steps}
     print(
-        f"\nFirst request:  {len(requests)} binaries for {target.arch}, {made} of them compiled now, in {first:.2f} s"
+        f"\nFirst request:  {len(requests)} binaries for {target.arch}, "
+        f"{made} of them compiled now, in {first:.2f} s"
     )
 
     # A new compiler remembers nothing, so these come from the disk, as in another process.

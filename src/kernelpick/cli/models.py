@@ -203,7 +203,7 @@ def _names(columns: str | None) -> list[str]:
 def _installed_places(recorded: Recorded) -> list[Path]:
     """Where the engine's model is installed, and where it ships, if the engine is one of ours."""
     from kernelpick import registry
-    from kernelpick.models import installed_path
+    from kernelpick.models import installed_path, shipped_path
 
     name, arch = recorded.origin.get("engine"), recorded.target.arch
     if name is None:
@@ -211,7 +211,7 @@ def _installed_places(recorded: Recorded) -> list[Path]:
     shipped = [registry.engine(each)._spec for each in registry.shipped()]
     return [
         installed_path(name, arch),
-        *(each.folder / "models" / arch for each in shipped if each.name == name),
+        *(shipped_path(each, arch) for each in shipped if each.name == name),
     ]
 
 

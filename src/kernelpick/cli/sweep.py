@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -79,10 +80,11 @@ def sweep(
             raise InputError(f"--replay needs {', '.join(missing)}")
         from kernelpick.tuning.workflow import tune_table
 
-        names = [[name.strip() for name in each.split(",")] for each in (problem, variant)]
+        sizes, choices = ([name.strip() for name in each.split(",")] for each in (problem, variant))
         result = tune_table(
             replay,
-            *names,
+            sizes,
+            choices,
             time,
             resolve_target(target),
             out,
@@ -127,7 +129,7 @@ def sweep(
         _print_tree(result)
 
 
-def _refuse(when: str, given: dict[str, object]) -> None:
+def _refuse(when: str, given: Mapping[str, object]) -> None:
     for name in filter(given.get, given):
         raise InputError(f"{name} cannot be used {when}")
 

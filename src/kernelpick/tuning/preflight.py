@@ -48,7 +48,7 @@ def _compile_some(spec: EngineSpec, problems: Sequence[Problem], target: Target)
     if not applies.any():
         engine._build(problems[0], target, Wishes())  # raises, and says which rule removed what
     compiled = 0
-    for pack, template in ((pack, each) for pack in spec.packs for each in pack.templates):
+    for pack, template in ((owner, each) for owner in spec.packs for each in owner.templates):
         own = [place for place, row in enumerate(listed) if row[TEMPLATE] == str(template.id)]
         if own and applies[:, own].any():
             problem = problems[int(applies[:, own].sum(axis=1).argmax())]

@@ -15,7 +15,7 @@ from kernelpick.heuristics.model import Model
 from kernelpick.heuristics.storage import check_destination, load_model, save_model
 from kernelpick.heuristics.timings import Timings
 from kernelpick.tables.schema import schema_of
-from kernelpick.variants.errors import InputError
+from kernelpick.variants.errors import InputError, NewerFormatError
 from kernelpick.variants.target import Target
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 500
@@ -89,7 +89,7 @@ def check_refit(
         old = load_model(destination)
     except InputError as error:
         # Neither a later release's model nor another program's lone `model.json` is damage to clear away.
-        if "has model format" in str(error) or len(list(destination.iterdir())) == 1:
+        if isinstance(error, NewerFormatError) or len(list(destination.iterdir())) == 1:
             raise InputError(f"{error}; to write over it, add --force") from None
         return
     # An engine's columns change as it is developed, and its old model is then of no use to anyone.

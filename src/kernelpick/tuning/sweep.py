@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from statistics import geometric_mean
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from kernelpick.heuristics.search import Replay, search
 from kernelpick.heuristics.search.space import OK, REJECTING, Budget, Measure, Outcome, Space, Visit
@@ -27,6 +27,8 @@ from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
 
+Strategy: TypeAlias = Literal["guided", "random"]
+
 CONFIRMING = 0.05  # of the budget, kept for timing the winners again
 FACTS = ("shared_bytes", "registers", "spills")
 
@@ -34,7 +36,7 @@ FACTS = ("shared_bytes", "registers", "spills")
 @dataclass(frozen=True)
 class Search:
     budget: float  # seconds on a device, or rows of a table
-    strategy: Literal["guided", "random"] = "guided"
+    strategy: Strategy = "guided"
     seed: int = 0
 
     def run(

@@ -2,7 +2,8 @@
 
 import json
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import geometric_mean
@@ -20,19 +21,21 @@ from kernelpick.heuristics.shortlisted import Shortlisted
 from kernelpick.heuristics.storage import save_model
 from kernelpick.jit.backend import context_of
 from kernelpick.jit.device import INTERPRETER
-from kernelpick.models import installed_path
+from kernelpick.models import installed_path, shipped_path
+from kernelpick.tables import read_timings
 from kernelpick.tuning.budget import read_rows
 from kernelpick.tuning.folder import MODEL, RESULT, RunFolder
 from kernelpick.tuning.measurer import Method
 from kernelpick.tuning.progress import Progress
 from kernelpick.tuning.recorded import read_sweeps
-from kernelpick.tuning.sweep import Rig, Search, open_rig, replay
+from kernelpick.tuning.refit import digests, refit
+from kernelpick.tuning.sweep import Rig, Search, Strategy, open_rig, replay
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, KernelpickError, NoVariantError
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
 
-STRATEGIES = ("guided", "random")
+STRATEGIES: tuple[Strategy, ...] = ("guided", "random")
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 200  # of the problems, in a comparison
 
 
@@ -89,14 +92,12 @@ def tune_table(
     fit: bool,
     compare: bool,
 ) -> dict[str, Any]:
-    from kernelpick.tables import read_timings
-
     timings = read_timings(table, problem, variant, time)
     held_out = np.isin(timings.problem, _held_out(len(timings.problems), seed) if compare else [])
     offered = timings.take(~held_out)
     rows = read_rows(budget, len(offered.merged().time))
 
-    def run(path: Path, strategy: Any) -> tuple[dict[str, Any], Model | None]:
+    def run(path: Path, strategy: Strategy) -> tuple[dict[str, Any], Model | None]:
         folder = RunFolder(path)
         with folder.held():
             result = replay(
@@ -121,24 +122,31 @@ def tune_table(
 
 def _fit(folder: RunFolder) -> Model:
     timings, target, origin = read_sweeps([folder.path])
-    try:
-        model = replace(fit_model(timings, target, seed=folder.settings["seed"]), origin=origin)
-    except InputError as error:
-        raise KernelpickError(f"the timings are in {folder.path}, but no model was fitted: {error}") from None
+    with _timings_kept(folder):
+        model = fit_model(timings, target, seed=folder.settings["seed"])
+    model = replace(model, origin={**origin, **digests(timings.merged())})
     save_model(model, folder.path / MODEL)
     return model
 
 
 def _install(engine: EngineSpec, folder: RunFolder, force: bool) -> dict[str, Any]:
-    from kernelpick.tuning.refit import refit
-
     timings, target, origin = read_sweeps([folder.path])
     place = installed_path(engine, target.arch)
-    verdict = refit(
-        timings, target, origin, place, rivals=[engine.folder / "models" / target.arch], force=force
-    )
+    rivals = [shipped_path(engine, target.arch)]
+    with _timings_kept(folder):
+        verdict = refit(
+            timings, target, origin, place, rivals=rivals, force=force, seed=folder.settings["seed"]
+        )
     save_model(verdict.model, folder.path / MODEL)
     return {"installed": str(place) if verdict.replaced else None, "verdict": verdict.summary}
+
+
+@contextmanager
+def _timings_kept(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise KernelpickError(f"the timings are in {folder.path}, but no model was fitted: {error}") from None
 
 
 def _held_out(problems: int, seed: int) -> list[int]:

@@ -1,0 +1,177 @@
+"""How good are `kp.ops.linear`'s picks on shapes that its model never saw? Needs a GPU.
+
+    kernelpick sweep gemm --problems benchmarks/data/gemm_unseen.csv --budget all --no-fit -o unseen
+    python benchmarks/gemm.py unseen
+
+The sweep times the whole catalog. This then times each shape's leaders again, side by side with the pick,
+`triton.autotune`'s choice and torch, so that the best time is not just the luckiest of hundreds.
+"""
+
+import argparse
+import csv
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean, median, quantiles
+
+import torch
+import triton
+
+import kernelpick as kp
+from kernelpick.heuristics.selector import Selector
+from kernelpick.heuristics.shortlisted import Shortlisted
+from kernelpick.heuristics.storage import load_model
+from kernelpick.jit.backend import context_of
+from kernelpick.jit.device import current_device
+from kernelpick.jit.timing import Timer
+from kernelpick.packs.gemm import kernels
+from kernelpick.tuning.checking import Expected
+from kernelpick.tuning.folder import RunFolder
+from kernelpick.tuning.host import Host
+
+LEADERS = 8
+SAMPLES = 21
+REGIMES = [(1, 16), (17, 128), (129, 1024), (1025, 8192)]
+
+# block_m, block_n, block_k, num_stages and num_warps of the 16 CUDA configs in Triton's matmul tutorial
+TUTORIAL = [
+    (128, 256, 64, 3, 8), (64, 256, 32, 4, 4), (128, 128, 32, 4, 4), (128, 64, 32, 4, 4),
+    (64, 128, 32, 4, 4), (128, 32, 32, 4, 4), (64, 32, 32, 5, 2), (32, 64, 32, 5, 2),
+    (128, 256, 128, 3, 8), (256, 128, 128, 3, 8), (256, 64, 128, 4, 4), (64, 256, 128, 4, 4),
+    (128, 128, 128, 4, 4), (128, 64, 64, 4, 4), (64, 128, 64, 4, 4), (128, 32, 64, 4, 4),
+]  # fmt: skip
+
+
+def autotuned(timer):
+    """The pack's own kernel under `triton.autotune`, which chooses with the timer that later scores it."""
+
+    def do_bench(call, quantiles):
+        call()
+        return [median(timer.sample([call], [5])[0])] * 3
+
+    configs = [
+        triton.Config({"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, "CLAMP_M": m > 64}, warps, stages)
+        for m, n, k, stages, warps in TUTORIAL
+    ]
+    kernel = triton.autotune(configs, key=["m", "n", "k"], do_bench=do_bench)(kernels.gemm)
+
+    def launch(x, weight, out):
+        (m, k), n = x.shape, len(weight)
+        strides = (*x.stride(), *weight.stride(), None, *out.stride())
+        kernel[lambda meta: (triton.cdiv(m, meta["BLOCK_M"]) * triton.cdiv(n, meta["BLOCK_N"]),)](
+            x, weight, None, out, m, n, k, *strides, WIDE=False, CLAMP_N=True
+        )
+
+    return launch
+
+
+def leaders_of(folder, engine):
+    """Each problem of an exhaustive sweep, with its fastest variants."""
+    timed = defaultdict(list)
+    for outcome in folder.history().outcomes:
+        if outcome.time:
+            timed[outcome.problem].append(outcome)
+    for place, outcomes in sorted(timed.items()):
+        fastest = sorted(outcomes, key=lambda outcome: outcome.time)[:LEADERS]
+        problem = engine._spec.signature.problem(folder.settings["problems"][place])
+        yield problem, [engine._spec.find(outcome.variant, {}) for outcome in fastest]
+
+
+def check(engine, host, problem, tensors):
+    """`kp.ops.linear` must be correct, and must launch nothing but its pick."""
+    expected = Expected.from_reference(host, problem, tensors)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        out = kp.ops.linear(tensors["x"], tensors["weight"])
+        torch.cuda.synchronize()
+    launched = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    split = engine.pick(**problem.values).metadata["split_k"] > 1
+    assert launched == (["gemm_split", "gemm_reduce"] if split else ["gemm"]), (problem, launched)
+    fault = expected.fault(expected.errors({"out": out}).tolist())
+    assert not fault, (problem, fault)
+
+
+def measure(engine, host, timer, autotune, problem, leaders, others):
+    tensors = host.tensors(problem, 0, current_device().handle)
+    check(engine, host, problem, tensors)
+    x, weight, out = tensors["x"], tensors["weight"], tensors["out"]
+    picks = {"pick": engine.pick(x, weight)} | {name: other.pick(problem) for name, other in others.items()}
+    variants = list(dict.fromkeys([*picks.values(), *leaders]))
+    calls = [
+        partial(kp.ops.linear, x, weight),
+        *(partial(engine.plan(x, weight, variant=variant), x, weight) for variant in variants[1:]),
+        partial(autotune, x, weight, out),
+        partial(torch.nn.functional.linear, x, weight),
+    ]
+    for call in calls:
+        call()
+    first, second = (list(map(median, timer.sample(calls, [SAMPLES] * len(calls)))) for _ in range(2))
+    catalog = first[: len(variants)]
+    return {
+        **{name: problem.values[name] for name in "mnk"},
+        **{f"{name}_us": first[variants.index(variant)] for name, variant in picks.items()},
+        "best_us": min(catalog),
+        # What choosing by a measurement would score, in the very terms that a pick is scored in
+        "measured_choice_us": first[min(range(len(variants)), key=second.__getitem__)],
+        "sweep_winner_us": first[variants.index(leaders[0])],
+        "autotune_us": first[-2],
+        "torch_us": first[-1],
+    }
+
+
+def summarise(rows, others):
+    def line(label, over, under, chosen=rows):
+        ratios = [row[f"{over}_us"] / row[f"{under}_us"] for row in chosen]
+        tenth = quantiles(ratios, n=10, method="inclusive")[0]
+        print(
+            f"{label:<44} {len(ratios):>6} {geometric_mean(ratios):>8.3f} {tenth:>8.3f} {min(ratios):>8.3f}"
+        )
+
+    print(f"{'':<44} {'shapes':>6} {'geomean':>8} {'10th pc':>8} {'worst':>8}")
+    line("efficiency of the pick", "best", "pick")
+    for name in others:
+        line(f"efficiency of {name}", "best", name)
+    line("efficiency of the exhaustive sweep's winner", "best", "sweep_winner")
+    line("efficiency of timing the leaders again", "best", "measured_choice")
+    line("speed over triton.autotune", "autotune", "pick")
+    line("speed over torch", "torch", "pick")
+    for low, high in REGIMES:
+        chosen = [row for row in rows if low <= row["m"] <= high]
+        if len(chosen) > 1:
+            line(f"  m {low} to {high}: efficiency", "best", "pick", chosen)
+            line("    speed over triton.autotune", "autotune", "pick", chosen)
+            line("    speed over torch", "torch", "pick", chosen)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sweep", type=Path, help="the folder of an exhaustive sweep of the unseen shapes")
+    parser.add_argument("--model", type=Path, action="append", default=[], help="also score this model")
+    parser.add_argument("--csv", type=Path, help="write every time here")
+    args = parser.parse_args()
+
+    engine, device = kp.engine("gemm"), current_device()
+    spec, context = engine._spec, context_of(device.target)
+    host, timer = Host(spec), Timer(device)
+    others = {
+        path.name: Selector(
+            spec, device.target, context, [Shortlisted(load_model(path), spec, context)], None
+        )
+        for path in args.model
+    }
+    autotune = autotuned(timer)
+    with torch.inference_mode():
+        rows = [
+            measure(engine, host, timer, autotune, problem, leaders, others)
+            for problem, leaders in leaders_of(RunFolder(args.sweep), engine)
+        ]
+    if args.csv:
+        with args.csv.open("w", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]))
+            writer.writeheader()
+            writer.writerows(rows)
+    print(f"{device.name}, torch {torch.__version__}, Triton {triton.__version__}: every result is correct")
+    summarise(rows, others)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+from pathlib import Path
+
+import pytest
+
+from kernelpick.jit.code_object import amdgpu_metadata
+from support import KERNELS, run_python, without_gpu, write_toy
+
+PROBLEM = "m=64,n=4096,k=4096,dtype=bf16"
+
+
+def test_expand(cli):
+    variants = cli("expand", "gemm", "--json").json
+    assert len({each["id"] for each in variants}) == cli("expand", "gemm", "--count", "--json").json >= 500
+    assert variants[0].keys() == {"id", "metadata"}
+    assert len(cli("expand", "gemm").out.splitlines()) == len(variants) + 1
+
+
+def test_explain(cli):
+    why = cli("explain", "gemm", "--target", "h100", "-p", PROBLEM, "--json").json
+    assert why["source"] == "model"
+    assert why["winner"] in cli("expand", "gemm", "--json").json
+    scores = [leader["score"] for leader in why["leaders"]]
+    assert scores == sorted(scores, reverse=True)
+    text = cli("explain", "gemm", "--target", "mi300x", "-p", PROBLEM, "--knob", "split_k=1").out
+    assert "by the rule: split_k is pinned to 1" in text
+    assert "ranked by the analytic prior" in text
+
+
+def test_compile_with_no_gpu_and_then_from_the_cache(tmp_path):
+    env = without_gpu(KERNELPICK_CACHE_DIR=str(tmp_path / "cache"))
+    command = ["-m", "kernelpick", "compile", "gemm", "--target", "gfx942", "-p", PROBLEM, "--json", "--out"]
+    first, second = (run_python(*command, tmp_path / name, env=env).json for name in "ab")
+    assert (first["cached"], second["cached"]) == (False, True)
+    assert first["files"]
+    for ours, theirs in zip(first["files"], second["files"], strict=True):
+        code = Path(ours).read_bytes()
+        assert ours.endswith(".hsaco")
+        assert code == Path(theirs).read_bytes()
+        assert amdgpu_metadata(code)["amdhsa.target"].endswith("gfx942")
+
+
+def test_a_winner_that_fails_gives_way_unless_it_is_pinned(cli, tmp_path):
+    options = [tmp_path / "toy", "--target", "sm_90", "-p", "n=4096"]
+    write_toy(tmp_path / "toy")
+    best, second = cli("explain", *options, "--json").json["leaders"][:2]
+    refusal = f"    tl.static_assert(BLOCK != {best['metadata']['block']}, 'planted')\n    offsets ="
+    write_toy(tmp_path / "toy", kernels=KERNELS.replace("    offsets =", refusal))
+    built = cli("compile", *options, "--out", tmp_path, "--json").json
+    assert (built["winner"]["id"], [each["id"] for each in built["passed_over"]]) == (
+        second["id"],
+        [best["id"]],
+    )
+    assert "planted" in cli("compile", *options, "--out", tmp_path, "--variant", best["id"]).refused(code=1)
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["gem", "--target", "h100", "-p", PROBLEM], "did you mean 'gemm'?"),
+        (["gemm", "--target", "gfx999", "-p", PROBLEM], "unknown target 'gfx999'"),
+        (
+            ["gemm", "--target", "h100", "-p", "m=1,n=1,k=1,dtype=fp32"],
+            "dtype is 'fp32'; it must be one of fp16, bf16",
+        ),
+        (["gemm", "--target", "h100", "-p", "m=1"], "needs a value for n, k, dtype"),
+        (["gemm", "--target", "h100", "-p", "m=one"], "m is 'one'; it must be a 64-bit integer"),
+        (["gemm", "--target", "h100", "-p", "m:1"], "'m:1' is not of the form name=value"),
+        (["gemm", "--target", "h100", "-p", PROBLEM, "-p", "m=2"], "m is given twice"),
+    ],
+)
+def test_bad_input_gets_one_line(cli, args, words):
+    assert words in cli("explain", *args, "--json").refused()
+
+
+def test_a_malformed_descriptor_gets_one_line(cli, tmp_path):
+    line = cli("expand", write_toy(tmp_path, ukd={"enum": {"block": [48]}})).refused()
+    assert line == f"error: {tmp_path}/toy.ukd.json: enum: block is 48; it must be one of 32, 64, 128"
+
+
+def test_no_variant_is_failed_work(cli, tmp_path):
+    assert "3 by the rule" in cli("explain", write_toy(tmp_path), "--target", "h100", "-p", "n=1").refused(
+        code=1
+    )
+
+
+def test_with_no_gpu_a_target_is_needed():
+    assert (
+        "give --target"
+        in run_python("-m", "kernelpick", "explain", "gemm", "-p", PROBLEM, env=without_gpu()).refused()
+    )
+
+
+def test_the_demo_with_no_gpu():
+    ran = run_python("-m", "kernelpick", "demo", env=without_gpu())
+    assert ran.code == 0, ran.err
+    hits = [line.split()[2:5] for line in ran.out.splitlines() if line.startswith("Second request")]
+    assert len(hits) == 2
+    assert all(found == asked != "0" for found, _, asked in hits)
+    assert "is correct" in ran.out
+    assert ran.out.endswith("no kernel was timed.\n")
+
+
+@pytest.mark.gpu
+def test_the_demo_on_a_gpu(cli):
+    ran = cli("demo")
+    assert ran.code == 0, ran.err
+    assert "Every result is correct" in ran.out

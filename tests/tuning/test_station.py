@@ -1,0 +1,17 @@
+import threading
+
+from kernelpick.tuning import station
+
+
+def test_a_second_sweep_waits_for_the_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(station, "LOCKS", tmp_path)
+    monkeypatch.setattr(station, "_open", lambda worker, index: {"name": "H100", "uuid": f"gpu-{index}"})
+    first, waiting, opened = station.Station(0), threading.Event(), []
+    station.Station(1).close()  # another GPU is free
+    second = threading.Thread(target=lambda: opened.append(station.Station(0, lambda what: waiting.set())))
+    second.start()
+    assert waiting.wait(60)
+    assert not opened
+    first.close()
+    second.join()
+    opened[0].close()
