@@ -77,8 +77,9 @@ def leaders_of(folder, engine):
         yield problem, [engine._spec.find(outcome.variant, {}) for outcome in fastest]
 
 
-def check(engine, host, problem, tensors):
+def check(engine, host, problem):
     """`kp.ops.linear` must be correct, and must launch nothing but its pick."""
+    tensors = host.tensors(problem, 1, current_device().handle)
     expected = Expected.from_reference(host, problem, tensors)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         out = kp.ops.linear(tensors["x"], tensors["weight"])
@@ -92,7 +93,6 @@ def check(engine, host, problem, tensors):
 
 def measure(engine, host, timer, autotune, problem, leaders, others):
     tensors = host.tensors(problem, 0, current_device().handle)
-    check(engine, host, problem, tensors)
     x, weight, out = tensors["x"], tensors["weight"], tensors["out"]
     picks = {"pick": engine.pick(x, weight)} | {name: other.pick(problem) for name, other in others.items()}
     variants = list(dict.fromkeys([*picks.values(), *leaders]))
@@ -159,18 +159,20 @@ def main():
         for path in args.model
     }
     autotune = autotuned(timer)
-    with torch.inference_mode():
-        rows = [
-            measure(engine, host, timer, autotune, problem, leaders, others)
-            for problem, leaders in leaders_of(RunFolder(args.sweep), engine)
-        ]
+    problems = list(leaders_of(RunFolder(args.sweep), engine))
+    rows = [measure(engine, host, timer, autotune, *each, others) for each in problems]
     if args.csv:
         with args.csv.open("w", newline="") as file:
             writer = csv.DictWriter(file, list(rows[0]))
             writer.writeheader()
             writer.writerows(rows)
-    print(f"{device.name}, torch {torch.__version__}, Triton {triton.__version__}: every result is correct")
+    print(f"{device.name}, torch {torch.__version__}, Triton {triton.__version__}")
     summarise(rows, others)
+    # Last, since the profiler slows every later launch. With no plans kept, each call is a shape's first.
+    engine._plans.clear()
+    for problem, _ in problems:
+        check(engine, host, problem)
+    print(f"All {len(problems)} results are correct, and each first call launched only its pick.")
 
 
 if __name__ == "__main__":

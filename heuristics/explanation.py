@@ -12,8 +12,15 @@ from kernelpick.variants.template import Variant
 # A "borrowed" model was measured on another product of the same arch.
 Source: TypeAlias = Literal["pin", "model", "borrowed", "prior"]
 
+_SOURCES = {
+    "pin": "the pin",
+    "model": "a model measured on this device",
+    "borrowed": "a model borrowed from another device",
+    "prior": "the analytic prior",
+}
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, repr=False)
 class Explanation:
     engine: str
     target: Target
@@ -23,7 +30,7 @@ class Explanation:
     shortlist: int | None  # its size, or None if the rules ran over the whole catalog
     removed: Mapping[str, int]  # by each rule, in order
     admitted: int
-    leaders: Sequence[tuple[Variant, float]]  # with their scores; higher is better
+    leaders: Sequence[tuple[Variant, float]]  # with their scores: about the logarithm of an efficiency
     model: Mapping[str, str] | None  # where and how the model that was consulted was measured
     stale: str | None  # why that model may no longer hold
     out_of_range: bool  # the problem lies outside that model's training
@@ -51,3 +58,28 @@ class Explanation:
             "stale": self.stale,
             "out_of_range": self.out_of_range,
         }
+
+    def __repr__(self) -> str:
+        funnel = [("many" if self.catalog is None else self.catalog, "variants in the catalog")]
+        funnel += [] if self.shortlist is None else [(self.shortlist, "on the shortlist")]
+        funnel += [(-count, f"by the rule: {rule}") for rule, count in self.removed.items()]
+        funnel += [(self.admitted, f"ranked by {_SOURCES[self.source]}")]
+        notes = [f"Winner: {self.winner} ({self.winner.id})"]
+        origin = self.model or {}
+        if measured := [f"{key} {origin[key]}" for key in ("device", "triton") if key in origin]:
+            notes.append(f"Model: {', '.join(measured)}")
+        if self.out_of_range:
+            notes.append(
+                "This problem lies outside the model's training range, so the order is not by score alone: "
+                "shortlisted variants come first, and those that the prior finds far too slow come last."
+            )
+        if self.stale:
+            notes.append(f"The model is stale: {self.stale}. Run `kernelpick sweep` to refit it.")
+        paragraphs = [
+            [f"{self.engine} on {self.target}: {self.problem}"],
+            [f"{count:>8}  {text}" for count, text in funnel],
+            ["   score  (0 is a problem's best, and -0.1 about 10% slower)"]
+            + [f"{score:>8.3f}  {variant}" for variant, score in self.leaders],
+            notes,
+        ]
+        return "\n\n".join("\n".join(lines) for lines in paragraphs)

@@ -47,7 +47,7 @@ def derive_features(timings: Timings, target: Target, *, seed: int = 0) -> tuple
         _launches(timings.workload),
         _footprints(found),
         *map(_waves, found.grids[1:]),
-        (op("divisible", size, 64) for size in sizes),
+        _alignments(sizes) if timings.workload else (op("divisible", size, 64) for size in sizes),
         (op("==", knob, 1) for knob in knobs),
         *(_flags(name, column) for name, column in (variants | problems).items()),
     )
@@ -118,6 +118,12 @@ def _tiles(counts: Iterable[Expr]) -> Iterator[Expr]:
     for division in chain.from_iterable(map(_divisions, counts)):
         yield _log(division)
         yield _fill(*division.args)
+
+
+def _alignments(sizes: list[Expr]) -> Iterator[Expr]:
+    """A dispatch may specialise on less than 16, and sizes that miss that too run very differently."""
+    yield from (op("divisible", size, 8) for size in sizes)
+    yield from (op("+", *(op("divisible", size, step) for step in (2, 4, 32, 64, 128))) for size in sizes)
 
 
 def _footprints(found: Structure) -> Iterator[Expr]:

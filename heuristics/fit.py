@@ -24,7 +24,7 @@ def fit(timings: Timings, target: Target, *, seed: int = 0) -> Model:
     features = derive_features(timings, target, seed=seed)
     if not any(name.startswith("kernel.") for feature in features for name in feature.refs):
         raise InputError("the variant columns do not tell the variants apart; name the columns that do")
-    teacher = train(features, timings, target, TEACHER, seed=seed)
+    teacher = train(features, timings, target, _teacher_for(len(timings.time)), seed=seed)
     chosen = choose_shortlist(timings, teacher, target)
     ranker = distil(teacher, timings, target, chosen, STUDENT, seed=seed)
     variants, facts = timings.records("kernel"), timings.records("compiled")
@@ -35,6 +35,16 @@ def fit(timings: Timings, target: Target, *, seed: int = 0) -> Model:
         facts={name: tuple(facts[row][name] for row in chosen) for name in facts[0]},
         rejected=tuple(variants[row] for row in sorted(timings.rejected)),
         in_range=range_of(timings.measured("problem")),
+    )
+
+
+def _teacher_for(rows: int) -> Effort:
+    """A large table needs less restraint and fewer opinions, and longer lessons to show its rare cases."""
+    if rows <= 2 * TEACHER.rows:
+        return TEACHER
+    networks, decay = (TEACHER.networks + 1) // 2, TEACHER.decay * TEACHER.rows / rows
+    return TEACHER._replace(
+        networks=networks, rounds=TEACHER.rounds * 4 // 3, rows=2 * TEACHER.rows, decay=decay
     )
 
 

@@ -29,6 +29,7 @@ from kernelpick.variants.template import Variant
 Reorder: TypeAlias = Callable[[Mapping[str, Value], Sequence[Variant]], Sequence[Variant]]
 
 LEADERS = 5  # that an explanation shows
+FEW_SURVIVORS = 8
 MOST_PRESORTED = 20_000  # variants; the compiled prior needs every id, to break ties
 
 
@@ -55,7 +56,7 @@ class _Round(NamedTuple):
         """Best first; among equals, higher priority and then lower id."""
         scores = np.nan_to_num(self.scores, nan=-np.inf)
         for score, rows in itertools.groupby(self.order, scores.__getitem__):
-            yield from ((variant, float(score)) for variant in in_tie_order(self.admitted[list(rows)]))
+            yield from ((variant, float(score) + 0.0) for variant in in_tie_order(self.admitted[list(rows)]))
 
 
 class Selector:
@@ -102,7 +103,7 @@ class Selector:
             source=found.source,
             catalog=len(self._catalog) if self._listable else None,
             shortlist=len(found.admitted) + found.removed.total() if found.shortlisted else None,
-            removed=found.removed,
+            removed=dict(found.removed),
             admitted=len(found.admitted),
             leaders=list(itertools.islice(found.ranked(), LEADERS)),
             model=model.model.origin if model else None,
@@ -182,10 +183,11 @@ class Selector:
         for model, shortlisted in tries:
             candidates = model.catalog if model and shortlisted else self._catalog
             passed, removed = self._rules.apply(candidates, env, knobs)
-            if passed.any():
+            # The shortlist was not chosen with these knobs in mind, and may have little left for them.
+            if passed.sum() >= (FEW_SURVIVORS if knobs and shortlisted and self._listable else 1):
                 any_found = True
                 admitted = candidates[passed]
-                ranking = self._rank(model, admitted, env)
+                ranking = self._rank(model, admitted, env, favour_shortlist=not covering or shortlisted)
                 source = self._source(model)
                 yield _Round(source, model, shortlisted, removed, admitted, ranking.order, ranking.scores)
         if not any_found:
@@ -196,10 +198,14 @@ class Selector:
                 + (cause if reasons else "the templates' constraints leave none")
             )
 
-    def _rank(self, model: Shortlisted | None, admitted: Catalog, env: Env) -> Ranking:
+    def _rank(
+        self, model: Shortlisted | None, admitted: Catalog, env: Env, favour_shortlist: bool
+    ) -> Ranking:
         places = admitted.places_in(model.variants if model else [])
         columns = {**env, **admitted.columns(), **(model.facts(places) if model else {})}
-        return rank_candidates(model.model if model else None, self._seconds, columns, places >= 0)
+        return rank_candidates(
+            model.model if model else None, self._seconds, columns, (places >= 0) & favour_shortlist
+        )
 
     def _source(self, model: Shortlisted | None) -> Source:
         if model is None:
@@ -236,7 +242,7 @@ class Selector:
             if name not in fields:
                 raise InputError(f"{self._engine.name} has no field {name!r}; {suggest(name, fields)}")
             value = fields[name].normalise(given)
-            matchers.append(ExprMatcher(f"{name} is pinned to {value}", has_value(name, value)))
+            matchers.append(ExprMatcher(f"{name} must be {value}", has_value(name, value)))
         return matchers
 
 

@@ -11,6 +11,8 @@ from kernelpick.jit.device import Device
 
 _WARM_UP_SECONDS = 0.25
 _IDLE_SECONDS = 0.5  # after which the clocks may have dropped
+# An eviction takes the device longer than the host, so each one lets the host get further ahead.
+_HEAD_START, _PATIENT_EVICTIONS = 3, 6
 _AMD_LAST_LEVEL_CACHE = 256 * 2**20
 
 
@@ -39,24 +41,36 @@ class Timer:
         return samples
 
     def _by_events(self, launches: Sequence[Callable[[], object]]) -> list[float]:
+        if launches and time.monotonic() - self._last_use > _IDLE_SECONDS:
+            self._warm_up()
+        times, late = self._pass(launches, evictions=1)
+        again, _ = self._pass([launches[place] for place in late], _PATIENT_EVICTIONS)
+        for place, micros in zip(late, again, strict=True):
+            times[place] = micros
+        return times
+
+    def _pass(
+        self, launches: Sequence[Callable[[], object]], evictions: int
+    ) -> tuple[list[float], list[int]]:
+        """The times, and which of them may include a wait for the host."""
         if not launches:
-            return []
+            return [], []
         while len(self._events) < len(launches):
             self._events.append((torch.Event(enable_timing=True), torch.Event(enable_timing=True)))
-        if time.monotonic() - self._last_use > _IDLE_SECONDS:
-            self._warm_up()
-        stream = torch.accelerator.current_stream()
-        # The host must stay ahead of the device, or its own delay would fall between two events.
-        for _ in range(3):
+        stream, late = torch.accelerator.current_stream(), []
+        for _ in range(_HEAD_START):
             self._evict()
-        for launch, (start, end) in zip(launches, self._events, strict=False):
-            self._evict()
+        for place, (launch, (start, end)) in enumerate(zip(launches, self._events, strict=False)):
+            for _ in range(evictions):
+                self._evict()
             start.record(stream)
             launch()
             end.record(stream)
+            if start.query():  # the device got there before the host had queued everything
+                late.append(place)
         stream.synchronize()
         self._last_use = time.monotonic()
-        return [1000 * start.elapsed_time(end) for start, end in self._events[: len(launches)]]
+        return [1000 * start.elapsed_time(end) for start, end in self._events[: len(launches)]], late
 
     def _evict(self) -> None:
         """Reading, unlike writing, leaves no dirty lines for the timed kernel to write back."""

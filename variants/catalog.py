@@ -17,7 +17,7 @@ from kernelpick.variants.template import TEMPLATE, Template, Variant
 MAX_POINTS = 20_000_000
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Catalog(Sequence[Variant]):
     templates: Sequence[Template]
     levels: Mapping[str, Sequence[Value]]  # each column's distinct values; TEMPLATE comes first
@@ -64,6 +64,9 @@ class Catalog(Sequence[Variant]):
 
     def __iter__(self) -> Iterator[Variant]:
         return (self[row] for row in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<Catalog of {len(self):,} variants>"
 
     @property
     def template_rows(self) -> NDArray[np.uint32]:

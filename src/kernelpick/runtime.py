@@ -44,7 +44,7 @@ class Build(NamedTuple):
 class Engine:
     """One operation. Get one from `kernelpick.engine`.
 
-    The methods take a problem as its tensors, by position or by name, or as the values of its symbols
+    Calling it takes tensors, by position or by name. `pick` and `plan` take those or the problem's symbols
     (`m=8, n=4096, k=4096, dtype="bf16"`), which stand for contiguous, aligned tensors. They also take:
 
     - `variant`: a Variant or its id. Exactly that one is used, or it is an error.
@@ -55,6 +55,7 @@ class Engine:
     def __init__(self, spec: EngineSpec) -> None:
         self.name = spec.name
         self._spec = spec
+        self._only_fields = spec.fields.keys() - spec.signature.symbols.keys() - spec.signature.tensors.keys()
         self._selectors: dict[Target, Selector] = {}
         self._plans: dict[Hashable, Plan] = {}
         self._guard = threading.Lock()
@@ -176,6 +177,9 @@ class Engine:
     def _problem(self, tensors: Sequence[Any], named: Mapping[str, Any]) -> tuple[Problem, Any]:
         """The problem, and its tensors' torch device if it has any."""
         signature = self._spec.signature
+        if not named.keys().isdisjoint(self._only_fields):
+            name = min(named.keys() & self._only_fields)
+            raise InputError(f"{name} is a field, not a part of the problem; pass knobs={{{name!r}: ...}}")
         if not tensors and named.keys().isdisjoint(signature.tensors):
             return signature.problem(named), None
         # An optional tensor shares its name with the boolean that says whether it is there.

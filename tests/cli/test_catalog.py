@@ -22,7 +22,7 @@ def test_explain(cli):
     scores = [leader["score"] for leader in why["leaders"]]
     assert scores == sorted(scores, reverse=True)
     text = cli("explain", "gemm", "--target", "mi300x", "-p", PROBLEM, "--knob", "split_k=1").out
-    assert "by the rule: split_k is pinned to 1" in text
+    assert "by the rule: split_k must be 1" in text
     assert "ranked by the analytic prior" in text
 
 

@@ -12,6 +12,7 @@ from kernelpick.variants.target import find_target
 
 # Facts of the machine, which every expression but a tensor's shape may read.
 CONTEXT = frozenset([*find_target("gfx942").env, "compiler.triton", "compiler.flydsl"])
+_NO_PROBLEM = " (a rule that reads the problem belongs in a matcher)"
 
 
 @dataclass(frozen=True)
@@ -36,5 +37,6 @@ class Scope:
             raise InputError(f"{base!r} is ambiguous; write {' or '.join(matches)}")
         if not matches:
             short = self.names if "." in base else {str(Ref(name)) for name in self.names - CONTEXT}
-            raise InputError(f"{base!r} cannot be read here; {suggest(base, short)}")
+            hint = "" if any(name.startswith("problem.") for name in self.names) else _NO_PROBLEM
+            raise InputError(f"{base!r} cannot be read here; {suggest(base, short)}{hint}")
         return Ref(matches[0] + ref.name.removeprefix(base))

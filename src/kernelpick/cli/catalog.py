@@ -21,7 +21,6 @@ from kernelpick.cli.common import (
 from kernelpick.variants.errors import InputError, suggest
 
 if TYPE_CHECKING:
-    from kernelpick.heuristics.explanation import Explanation
     from kernelpick.heuristics.selector import Wishes
     from kernelpick.runtime import Engine
 
@@ -31,13 +30,6 @@ ProblemOption = Annotated[
 ]
 VariantOption = Annotated[str | None, typer.Option(help="Use the variant with this id.")]
 KnobOption = Annotated[list[str] | None, typer.Option(help="Field values to keep, such as split_k=1.")]
-
-_SOURCES = {
-    "pin": "the pin",
-    "model": "a model measured on this device",
-    "borrowed": "a model borrowed from another device",
-    "prior": "the analytic prior",
-}
 
 
 def expand(
@@ -82,7 +74,7 @@ def explain(
     if as_json:
         print_json(explanation.to_json())
     else:
-        _print_explanation(explanation)
+        print(explanation)
 
 
 def compile(
@@ -141,27 +133,3 @@ def _wishes(engine: Engine, variant: str | None, knobs: list[str] | None) -> Wis
     for name in texts.keys() - fields.keys():
         raise InputError(f"--knob: {engine.name} has no field {name!r}; {suggest(name, fields)}")
     return Wishes(variant, {name: fields[name].read(text) for name, text in texts.items()})
-
-
-def _print_explanation(explanation: Explanation) -> None:
-    print(f"{explanation.engine} on {explanation.target}: {explanation.problem}\n")
-    print(f"{'many' if explanation.catalog is None else explanation.catalog:>8}  variants in the catalog")
-    if explanation.shortlist is not None:
-        print(f"{explanation.shortlist:>8}  on the shortlist")
-    for rule, count in explanation.removed.items():
-        print(f"{-count:>8}  by the rule: {rule}")
-    print(f"{explanation.admitted:>8}  ranked by {_SOURCES[explanation.source]}\n")
-    print_table(
-        ["score", *explanation.winner.metadata, "id"],
-        [[f"{score:.4g}", *each.metadata.values(), each.id] for each, score in explanation.leaders],
-    )
-    print(f"\nWinner: {explanation.winner}")
-    if explanation.model:
-        shown = [
-            f"{key} {explanation.model[key]}" for key in ("device", "triton") if key in explanation.model
-        ]
-        print("Model:", ", ".join(shown) or "fitted to a table")
-    if explanation.out_of_range:
-        print("This problem lies outside the model's training range.")
-    if explanation.stale:
-        print(f"The model is stale: {explanation.stale}. Run `kernelpick sweep` to refit it.")
