@@ -50,7 +50,7 @@ def autotuned(timer):
         return [median(timer.sample([call], [5])[0])] * 3
 
     configs = [
-        triton.Config({"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, "CLAMP_M": m > 64}, warps, stages)
+        triton.Config({"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, "WRAP_M": m > 64}, warps, stages)
         for m, n, k, stages, warps in TUTORIAL
     ]
     kernel = triton.autotune(configs, key=["m", "n", "k"], do_bench=do_bench)(kernels.gemm)
@@ -59,7 +59,7 @@ def autotuned(timer):
         (m, k), n = x.shape, len(weight)
         strides = (*x.stride(), *weight.stride(), None, *out.stride())
         kernel[lambda meta: (triton.cdiv(m, meta["BLOCK_M"]) * triton.cdiv(n, meta["BLOCK_N"]),)](
-            x, weight, None, out, m, n, k, *strides, WIDE=False, CLAMP_N=True
+            x, weight, None, out, m, n, k, *strides, WIDE=False, WRAP_N=True
         )
 
     return launch

@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 PROBLEMS = 5000
-PROCESSES = 7
+PROCESSES = 5
 
 
 def new_problems(seed):
@@ -95,7 +95,7 @@ def against_a_launch():
         return
     x = torch.randn(16, 64, dtype=torch.bfloat16, device="cuda")
     out, tile = x.new_empty(16, 16), {"BLOCK_M": 16, "BLOCK_N": 16, "BLOCK_K": 64}
-    flags = {"WIDE": False, "CLAMP_M": False, "CLAMP_N": True}
+    flags = {"WIDE": False, "WRAP_M": False, "WRAP_N": True}
     plan = engine.plan(x, x, knobs={"split_k": 1})
     calls = {
         "a plain triton.jit launch of the GEMM kernel": lambda: kernels.gemm[(1,)](

@@ -39,6 +39,10 @@ class Wishes(NamedTuple):
     variant: Variant | str | None = None
     knobs: Mapping[str, object] | None = None
     ranker: Reorder | None = None
+    rules: Sequence[Matcher] = ()  # beside the engine's own
+
+    def __bool__(self) -> bool:
+        return self.variant is not None or bool(self.knobs or self.ranker or self.rules)
 
 
 class _Round(NamedTuple):
@@ -69,14 +73,19 @@ class Selector:
         context: Env,
         models: Sequence[Shortlisted],
         build_dir: Path | None,
+        rejected: Sequence[Variant] = (),
     ) -> None:
         """Of `models`, the first whose training covers a problem ranks it."""
         self._engine, self._target, self._context, self._build_dir = engine, target, context, build_dir
         self._models = models
-        self._rules = Rules(engine, target, [variant for model in models for variant in model.rejected])
+        self._rules = Rules(
+            engine,
+            target,
+            list(dict.fromkeys(itertools.chain(rejected, *(each.rejected for each in models)))),
+        )
 
     def pick(self, problem: Problem, wishes: Wishes | None = None) -> Variant:
-        if wishes is None or not any(wishes):
+        if not wishes:
             for scorer, variants, reads_tensors in self._compiled:
                 row = scorer.best(problem.env if reads_tensors else problem.symbols)
                 if row >= 0:
@@ -85,7 +94,7 @@ class Selector:
 
     def candidates(self, problem: Problem, wishes: Wishes) -> Iterator[Variant]:
         """The pick, and then what to try in its place."""
-        if any(wishes):
+        if wishes:
             yield from self._ranked(problem, wishes)
             return
         yield (first := self.pick(problem))
@@ -171,7 +180,7 @@ class Selector:
     def _rounds(self, problem: Problem, wishes: Wishes) -> Iterator[_Round]:
         """Each has at least one variant. If there is none at all, this raises and says why."""
         env = {**self._context, **problem.env}
-        knobs = self._knobs(wishes.knobs or {})
+        knobs = [*wishes.rules, *self._knobs(wishes.knobs or {})]
         if wishes.variant is not None:
             yield self._pinned(wishes.variant, problem, env, knobs)
             return
@@ -184,7 +193,7 @@ class Selector:
             candidates = model.catalog if model and shortlisted else self._catalog
             passed, removed = self._rules.apply(candidates, env, knobs)
             # The shortlist was not chosen with these knobs in mind, and may have little left for them.
-            if passed.sum() >= (FEW_SURVIVORS if knobs and shortlisted and self._listable else 1):
+            if passed.sum() >= (FEW_SURVIVORS if wishes.knobs and shortlisted and self._listable else 1):
                 any_found = True
                 admitted = candidates[passed]
                 ranking = self._rank(model, admitted, env, favour_shortlist=not covering or shortlisted)

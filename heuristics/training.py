@@ -22,6 +22,7 @@ BATCH = 256
 LEARNING_RATE = 6e-3
 LEADERS = 16  # a row is drawn in proportion to 1 / (LEADERS + its rank within its problem)
 SHARPEST = 8.0
+LEAST_WEIGHT = 1e-6
 
 
 class Effort(NamedTuple):
@@ -135,6 +136,10 @@ def learn(
                 level /= np.exp(np.log(level[owner]).mean())
             regressor.set_params(learning_rate_init=LEARNING_RATE * (1 - turn / effort.rounds))
             _step(regressor, batch, (wanted[rows] * level[owner]).astype(np.float32))
+            # The weights of dead units would decay into subnormal numbers, which Intel's cores multiply many
+            # times more slowly, both here and at every pick.
+            for weights in regressor.coefs_:
+                weights[np.abs(weights) < LEAST_WEIGHT] = 0
 
     *hidden, (weights, bias) = zip(regressor.coefs_, regressor.intercepts_, strict=True)
     return (*hidden, (weights / power, (bias + float(np.log(mean))) / power))

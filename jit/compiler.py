@@ -36,8 +36,9 @@ class Compiler:
         self.cache = cache
         self.timeout = timeout
         self._known: dict[Request, Binary | str] = {}  # a string is the reason for a failure
-        # Whether each worker is busy, by process: a forked child cannot use its parent's.
-        self._workers: dict[int, dict[Worker, bool]] = {}
+        # Whether each worker is busy. A forked child cannot use its parent's workers, nor can a compiler's
+        # new settings reach the running ones, so they are kept by process and build.
+        self._workers: dict[tuple[int, str], dict[Worker, bool]] = {}
         self._guard = threading.Lock()
 
     def get(self, request: Request, target: Target) -> Compiled:
@@ -58,8 +59,10 @@ class Compiler:
 
     def interrupt(self) -> None:
         """End every worker, busy or not. Later requests start new ones."""
-        for worker in self._workers.get(os.getpid(), {}).copy():
-            worker.kill()
+        with self._guard:
+            for (process, _), workers in self._workers.items():
+                for worker in workers if process == os.getpid() else ():
+                    worker.kill()
 
     def _fetch(self, request: Request) -> tuple[Binary | str, bool]:
         key = cache_key(request)
@@ -78,16 +81,16 @@ class Compiler:
     def _compile(self, request: Request) -> tuple[Binary | str, bool]:
         """The binary or the reason why there is none, and whether another try would give the same."""
         try:
-            with self._worker() as worker:
+            with self._worker(backend(request.source.kind).build()) as worker:
                 reply = worker.call(f"{__name__}:compile_here", pack_request(request), timeout=self.timeout)
         except WorkerError as error:
             return str(error), False
         return reply if isinstance(reply, str) else Binary(**reply), True
 
     @contextmanager
-    def _worker(self) -> Iterator[Worker]:
+    def _worker(self, build: str) -> Iterator[Worker]:
         with self._guard:
-            workers = self._workers.setdefault(os.getpid(), {})
+            workers = self._workers.setdefault((os.getpid(), build), {})
             worker = next((each for each, busy in workers.items() if not busy), None) or Worker(_WORKER_ENV)
             workers[worker] = True
         try:

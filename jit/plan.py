@@ -34,7 +34,6 @@ class Plan:
         ]
         specs = list(signature.tensors.values())
         self._results = [place for place, spec in enumerate(specs) if spec.written and spec.name in layouts]
-        self._pure_outputs = [place for place in self._results if not specs[place].read]
         self._needed = [place for place, spec in enumerate(specs) if spec.read and spec.name in layouts]
 
     def launch(self, *tensors: Any, workspace: torch.Tensor | None = None) -> None:
@@ -64,7 +63,7 @@ class Plan:
         for place in self._needed:
             if tensors[place] is None:
                 raise InputError(f"{self._wanted[place][0]} must be a tensor, not None")
-        for place in self._pure_outputs:
+        for place in self._results:
             if tensors[place] is not None:
                 self._check_apart(place, tensors)
             else:

@@ -41,7 +41,7 @@ class Worker:
     """One child process, started on the first call and again after a call that ended it."""
 
     def __init__(self, env: Mapping[str, str] | None = None) -> None:
-        self._env = env or {}
+        self._env = {**os.environ, **(env or {})}  # as it is now, for every start
         self._stop: Callable[[], object] | None = None
 
     @property
@@ -92,7 +92,7 @@ class Worker:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve({theirs.fileno()})"],
-                env={**os.environ, "PYTHONPATH": path, "TMPDIR": str(scratch), **self._env},
+                env={**self._env, "PYTHONPATH": path, "TMPDIR": str(scratch)},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,

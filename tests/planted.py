@@ -2,7 +2,14 @@
 
 from support import HOST, launch, write_toy
 
-FAULTS = {"half": "wrong", "nan": "wrong", "raise": "error", "hang": "hang", "abort": "abort"}
+FAULTS = {
+    "half": "wrong",
+    "nan": "wrong",
+    "trespass": "wrong",
+    "raise": "error",
+    "hang": "hang",
+    "abort": "abort",
+}
 
 KERNELS = """
 import os
@@ -25,6 +32,8 @@ def scale(x, out, n, BLOCK: tl.constexpr, FAULT: tl.constexpr):
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + offsets, offsets < n) * (float("nan") if FAULT == "nan" else 2.0)
     tl.store(out + offsets, values, offsets < (n // 2 if FAULT == "half" else n))
+    if FAULT == "trespass":
+        tl.store(x + offsets, values, offsets < n)
 """
 
 

@@ -1,5 +1,6 @@
 """Matchers: the rules that say when a variant applies."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from kernelpick.variants.catalog import Catalog
 from kernelpick.variants.expr import Env, Expr
+from kernelpick.variants.template import Variant
 
 
 class Matcher(Protocol):
@@ -30,3 +32,13 @@ class ExprMatcher:
 
     def admits(self, candidates: Catalog, env: Env) -> NDArray[np.bool_]:
         return candidates.where([self.criteria], env)
+
+
+@dataclass(frozen=True)
+class PythonMatcher:
+    name: str
+    test: Callable[[Variant], bool]
+    criteria: None = None
+
+    def admits(self, candidates: Catalog, env: Env) -> NDArray[np.bool_]:
+        return np.fromiter(map(self.test, candidates), dtype=bool, count=len(candidates))

@@ -24,18 +24,22 @@ from kernelpick.variants.errors import InputError
 _SETTINGS = ("TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH", "TRITON_OVERRIDE_ARCH", "PTXAS_OPTIONS")
 
 
-@cache
 def build() -> str:
+    settings = get_cache_invalidating_env_vars() | {name: os.environ.get(name) for name in _SETTINGS}
+    changed = sorted(
+        f"{name}={value}" for name, value in settings.items() if value and name != "TRITON_INTERPRET"
+    )
+    return " ".join([_release(), *changed])
+
+
+@cache
+def _release() -> str:
     """The same on every machine with the same wheel, and cheap: Triton's own key reads its whole library."""
     root = Path(triton.__file__).parent
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(repr(sorted(each.stat().st_size for each in root.glob("_C/libtriton*"))).encode())
     for pattern in ("compiler/*.py", "language/*.py", "backends/*/compiler.py"):
         for file in sorted(root.glob(pattern)):
             digest.update(file.read_bytes())
-    sizes = sorted(library.stat().st_size for library in root.glob("_C/libtriton*"))
-    settings = get_cache_invalidating_env_vars() | {name: os.environ.get(name) for name in _SETTINGS}
-    settings.pop("TRITON_INTERPRET", None)
-    digest.update(json.dumps([sizes, settings], sort_keys=True).encode())
     return f"{triton.__version__}+{digest.hexdigest()[:16]}"
 
 

@@ -42,6 +42,13 @@ def _load(source: Source) -> Entry:
     while isinstance(kernel.fn, KernelInterface):
         if isinstance(kernel, Heuristics):
             heuristics.update(kernel.values)
+        elif getattr(kernel, "reset_to_zero", None) or any(
+            each.pre_hook for each in getattr(kernel, "configs", ())
+        ):
+            raise InputError(
+                f"{source.path}: {source.entry} relies on its autotuner's hooks, which a dispatch "
+                "does not run; do their work in a launch of its own"
+            )
         kernel = kernel.fn
     declared = kernel if isinstance(kernel, JITFunction) else JITFunction(kernel.fn, **kernel.kwargs)
     return Entry(kernel, declared.params, heuristics, fingerprint(declared))

@@ -8,14 +8,17 @@ import ast
 import hashlib
 import inspect
 import re
+import sys
 import textwrap
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 from types import FunctionType, ModuleType
 from typing import Any
 
 _ABSENT = object()
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_LIBRARIES = {"triton", "torch", "numpy", *sys.stdlib_module_names}  # known by name, and not looked into
+_SPECIAL_METHODS = ("__init__", "__call__")
 
 
 def fingerprint(kernel: Any) -> str:
@@ -26,61 +29,94 @@ def _describe(value: Any, seen: dict[int, int]) -> Iterator[str]:
     """Lines that change whenever the value's effect on a binary may."""
     if type(value).__name__ == "constexpr":
         value = value.value
+    if isinstance(value, partial):
+        value = (value.func, value.args, value.keywords)
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=repr)
     if isinstance(value, tuple | list | dict):
         yield f"{type(value).__name__} of {len(value)}"
         for item in value.items() if isinstance(value, dict) else value:
             yield from _describe(item, seen)
         return
-    code = value
-    while not isinstance(code, FunctionType | type | ModuleType) and callable(getattr(code, "fn", None)):
-        code = code.fn
-    if isinstance(code, ModuleType):
-        yield "module"  # what is read from it is described where it is read
-    elif not isinstance(code, FunctionType | type):
-        yield _ADDRESS.sub("", repr(value))
-    elif code.__module__.partition(".")[0] in ("triton", "builtins") and not hasattr(code, "hash_attrs"):
-        yield f"{code.__module__}.{code.__qualname__}"  # covered by the compiler's build
+    code = _unwrapped(value)
+    named = isinstance(code, FunctionType | type | ModuleType)
+    home = code.__name__ if isinstance(code, ModuleType) else (code if named else type(code)).__module__
+    if str(home).partition(".")[0] in _LIBRARIES and not hasattr(code, "hash_attrs"):
+        yield f"{home}.{code.__name__}" if named else _ADDRESS.sub("", repr(code))
     elif id(code) in seen:
         yield f"again {seen[id(code)]}"
     else:
         seen[id(code)] = len(seen)
-        flags = getattr(value, "kwargs", None) or vars(value)  # the interpreter keeps them apart
-        yield f"noinline={flags.get('noinline')} debug={flags.get('debug')}"
-        yield from (
-            _describe_function(code, seen) if isinstance(code, FunctionType) else _describe_class(code, seen)
-        )
+        if isinstance(code, FunctionType):
+            flags = getattr(value, "kwargs", None) or getattr(
+                value, "__dict__", {}
+            )  # the interpreter's, or not
+            yield f"noinline={flags.get('noinline')} debug={flags.get('debug')}"
+            yield from _describe_function(code, seen)
+        else:
+            yield from _describe(_members(code), seen)
 
 
-def _describe_class(cls: type, seen: dict[int, int]) -> Iterator[str]:
-    yield cls.__name__
-    members = {name: member for name, member in vars(cls).items() if not name.startswith("_")}
-    members["__init__"] = getattr(cls, "hash_attrs", None)  # a Triton aggregate lists its code here
-    yield from _describe(members, seen)
+def _unwrapped(value: Any) -> Any:
+    """The function inside Triton's wrappers, a method, a property or `functools.cache`."""
+    while not isinstance(value, FunctionType | type | ModuleType):
+        inner = (getattr(value, name, None) for name in ("fn", "__wrapped__", "__func__", "fget"))
+        if (found := next(filter(callable, inner), None)) is None:
+            break
+        value = found
+    return value
+
+
+def _members(value: Any) -> dict[str, Any]:
+    """Which parts of a module, class or object a kernel uses cannot be told, so all of them count."""
+    held = getattr(value, "__dict__", None) or {
+        name: getattr(value, name, None) for name in getattr(value, "__slots__", ())
+    }
+    members = {
+        name: each for name, each in held.items() if not name.startswith("__") or name in _SPECIAL_METHODS
+    }
+    return members | {"": value.__bases__ if isinstance(value, type) else type(value)}
 
 
 def _describe_function(function: FunctionType, seen: dict[int, int]) -> Iterator[str]:
-    tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-    if isinstance(tree, ast.FunctionDef):
-        tree.decorator_list = []
-    yield ast.unparse(tree)
-    yield from _describe(function.__defaults__, seen)
+    paths: set[tuple[str, ...]]
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, SyntaxError):  # generated, as a dataclass's methods are, or a lambda within a statement
+        yield function.__code__.co_code.hex()
+        yield from _describe([function.__code__.co_names, function.__code__.co_consts], seen)
+        paths = {(name,) for name in (*function.__code__.co_names, *function.__code__.co_freevars)}
+    else:
+        if isinstance(tree, ast.FunctionDef):
+            tree.decorator_list = []
+        yield ast.unparse(tree)
+        paths = set(_paths(tree))
+    yield from _describe([function.__defaults__, function.__kwdefaults__], seen)
     scope = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
-    arguments = inspect.signature(function).parameters.keys()
-    for path in sorted(set(filter(None, map(_dotted, ast.walk(tree))))):
-        value = _ABSENT if path[0] in arguments else scope.get(path[0], _ABSENT)
+    arguments = inspect.signature(function, follow_wrapped=False).parameters
+    for root, *attributes in sorted(paths):
+        value = _ABSENT if root in arguments else scope.get(root, _ABSENT)
         if isinstance(value, ModuleType) and value.__name__.partition(".")[0] == "triton":
-            value = value.__name__  # covered by the compiler's build; the interpreter patches its contents
-        else:
-            value = reduce(lambda found, name: getattr(found, name, _ABSENT), path[1:], value)
+            attributes = []  # covered by the compiler's build; the interpreter patches its contents
+        value = reduce(_attribute, attributes, value)
         if value is not _ABSENT:
-            yield ".".join(path)
+            yield root
             yield from _describe(value, seen)
 
 
-def _dotted(node: ast.AST) -> tuple[str, ...]:
-    """The parts of `a.b.c`, or nothing for any other node."""
-    if isinstance(node, ast.Name):
-        return (node.id,)
-    if isinstance(node, ast.Attribute) and (base := _dotted(node.value)):
-        return (*base, node.attr)
-    return ()
+def _attribute(owner: Any, name: str) -> Any:
+    """Only modules are narrowed to the part that is named: a method may read any part of its object."""
+    return getattr(owner, name, _ABSENT) if isinstance(owner, ModuleType) else owner
+
+
+def _paths(node: ast.AST) -> Iterator[tuple[str, ...]]:
+    """Each whole dotted name, such as `a.b.c`, as its parts."""
+    base, parts = node, list[str]()
+    while isinstance(base, ast.Attribute):
+        parts.insert(0, base.attr)
+        base = base.value
+    if isinstance(base, ast.Name):
+        yield (base.id, *parts)
+    else:
+        for child in ast.iter_child_nodes(base):
+            yield from _paths(child)

@@ -64,7 +64,10 @@ def _bind(entry: Entry, launch: Launch) -> tuple[dict[str, Any], dict[str, Any]]
     if entry.heuristics:
         seen = {name: _stand_in(value) for name, value in values.items()} | options
         for name, heuristic in entry.heuristics.items():
-            seen[name] = (values if name in names else options)[name] = heuristic(seen)
+            try:
+                seen[name] = (values if name in names else options)[name] = heuristic(seen)
+            except Exception as error:
+                raise InputError(f"{where}: the heuristic for {name} raised {error!r}") from error
     for param in entry.params:
         if param.name not in values:
             if not param.has_default:
@@ -81,7 +84,9 @@ def _stand_in(value: Argument) -> Any:
 
     layout = value.layout
     dtype = getattr(torch, DTYPES[layout.dtype].torch)
-    return torch.empty_strided(layout.dims, layout.strides, dtype=dtype, device="meta")
+    tensor: Any = torch.empty_strided(layout.dims, layout.strides, dtype=dtype, device="meta")
+    tensor.data_ptr = lambda: POINTER_ALIGNMENT if layout.aligned else dtype.itemsize  # all that is promised
+    return tensor
 
 
 def _param(param: Any, value: Any, launch: Launch, small_pointers: bool) -> list[Any]:

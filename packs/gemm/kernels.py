@@ -51,26 +51,27 @@ def _product(
     steps: tl.tensor,
     BLOCK_K: tl.constexpr,
     WIDE: tl.constexpr,
-    CLAMP_M: tl.constexpr,
-    CLAMP_N: tl.constexpr,
+    WRAP_M: tl.constexpr,
+    WRAP_N: tl.constexpr,
 ) -> tl.tensor:
     """One tile's sum over `steps` blocks of k.
 
-    A mask on rows costs instructions at every load. With CLAMP, rows past the end repeat the last one
-    instead, and their sums are never stored.
+    A mask on rows costs instructions at every load. With WRAP, rows past the end start again from the
+    first instead, and their sums are never stored. (Repeating the last row would queue the loads on one line
+    of the cache.)
     """
-    in_m = None if CLAMP_M else (rows < m)[:, None]
-    in_n = None if CLAMP_N else (columns < n)[None, :]
-    if CLAMP_M:
-        rows = tl.minimum(rows, m - 1)
-    if CLAMP_N:
-        columns = tl.minimum(columns, n - 1)
+    in_m = None if WRAP_M else (rows < m)[:, None]
+    in_n = None if WRAP_N else (columns < n)[None, :]
+    if WRAP_M:
+        rows = rows % m
+    if WRAP_N:
+        columns = columns % n
     depth = _indices(first_step, BLOCK_K, WIDE)
     x_offsets = rows[:, None] * x_stride_m + depth[None, :] * x_stride_k
     weight_offsets = columns[None, :] * weight_stride_n + depth[:, None] * weight_stride_k
     advance = tl.full((), BLOCK_K, depth.dtype)
     total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
-    tl.assume(steps > 0)
+    tl.assume(steps > 0)  # or else ptxas waits after every matrix instruction
     for step in range(steps):
         done = step * advance
         in_k = depth < k - done
@@ -100,13 +101,13 @@ def gemm(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     WIDE: tl.constexpr,
-    CLAMP_M: tl.constexpr,
-    CLAMP_N: tl.constexpr,
+    WRAP_M: tl.constexpr,
+    WRAP_N: tl.constexpr,
 ) -> None:
     rows, columns = _own_tile(m, n, BLOCK_M, BLOCK_N, WIDE)
     total = _product(
         x, weight, rows, columns, m, n, k, x_stride_m, x_stride_k, weight_stride_n, weight_stride_k,
-        0, tl.maximum((k - 1) // BLOCK_K + 1, 1), BLOCK_K, WIDE, CLAMP_M, CLAMP_N,
+        0, tl.maximum((k - 1) // BLOCK_K + 1, 1), BLOCK_K, WIDE, WRAP_M, WRAP_N,
     )  # fmt: skip
     if bias is not None:
         total += tl.load(bias + columns * bias_stride, columns < n, other=0.0).to(tl.float32)[None, :]
@@ -131,15 +132,15 @@ def gemm_split(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     WIDE: tl.constexpr,
-    CLAMP_M: tl.constexpr,
-    CLAMP_N: tl.constexpr,
+    WRAP_M: tl.constexpr,
+    WRAP_N: tl.constexpr,
 ) -> None:
     """Writes `partial[split, m, n]`. Unlike atomic adds, this gives the same bits on every run."""
     rows, columns = _own_tile(m, n, BLOCK_M, BLOCK_N, WIDE)
     split = tl.program_id(1).to(rows.dtype)
     total = _product(
         x, weight, rows, columns, m, n, k, x_stride_m, x_stride_k, weight_stride_n, weight_stride_k,
-        split * steps, steps, BLOCK_K, WIDE, CLAMP_M, CLAMP_N,
+        split * steps, steps, BLOCK_K, WIDE, WRAP_M, WRAP_N,
     )  # fmt: skip
     tile = partial + (split * m + rows[:, None]) * n + columns[None, :]
     tl.store(tile, total, (rows < m)[:, None] & (columns < n)[None, :])

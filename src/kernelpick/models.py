@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import json
 import re
 import warnings
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from kernelpick.heuristics.model import Model
 from kernelpick.heuristics.shortlisted import Shortlisted
 from kernelpick.heuristics.storage import load_model
 from kernelpick.jit.backend import compiler_versions, context_of
+from kernelpick.variants.descriptors.files import read_json
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, KernelpickWarning
 from kernelpick.variants.target import Target
@@ -63,12 +65,14 @@ def staleness(engine: EngineSpec, model: Model) -> str | None:
 
 
 def _kernels_digest(engine: EngineSpec) -> str:
-    """Of the kernels' files and their neighbours, but for comments and layout. None of them is run."""
-    folders = {source.path.parent for template in engine.templates for source in template.sources.values()}
+    """Of the engine's kernels, helpers and dispatches, but for comments and layout. None of them is run."""
     digest = hashlib.sha256()
-    for file in sorted(file for folder in folders for file in folder.glob("*.py") if file != engine.host):
+    for file in sorted([*engine.folder.rglob("*.py"), *engine.folder.rglob("*.udd.json")]):
         try:
-            digest.update(ast.unparse(ast.parse(file.read_bytes())).encode())
+            if file.suffix == ".json":
+                digest.update(json.dumps(read_json(file), sort_keys=True).encode())
+            elif file != engine.host:
+                digest.update(ast.unparse(ast.parse(file.read_bytes())).encode())
         except (SyntaxError, ValueError, OSError):
             digest.update(b"unreadable")
     return digest.hexdigest()[:16]

@@ -18,6 +18,7 @@ from kernelpick.jit.device import Device, current_device, device_of
 from kernelpick.jit.program import Program, lower
 from kernelpick.jit.tensors import arrange, layouts_of
 from kernelpick.models import load_models, staleness
+from kernelpick.rejections import rejected_variants
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE, Problem
@@ -77,8 +78,7 @@ class Engine:
     ) -> Variant:
         """The variant expected to be fastest. Nothing is compiled or run, and no GPU is needed."""
         problem, device = self._problem(tensors, named)
-        wishes = Wishes(variant, knobs, ranker) if variant or knobs or ranker else None
-        return self._selector(_target(target, device)).pick(problem, wishes)
+        return self._selector(_target(target, device)).pick(problem, Wishes(variant, knobs, ranker))
 
     def explain(
         self,
@@ -110,16 +110,20 @@ class Engine:
         )
 
     def __call__(self, *tensors: Any, **named: Any) -> Any:
-        """Launch the best variant on these tensors, and return what it wrote."""
-        arranged = arrange(self._spec.signature, tensors, named)
+        """Launch the best variant on these tensors, and return what it wrote. Other symbols go by name."""
+        signature, values = self._spec.signature, dict[str, Any]()
+        if named:
+            scalars = [name for name in named if name in signature.symbols and name not in signature.tensors]
+            values = {name: signature.symbols[name].normalise(named.pop(name)) for name in scalars}
+        arranged = arrange(signature, tensors, named)
         try:
-            key = tuple([None if tensor is None else _describe(tensor) for tensor in arranged])
+            key = (*[None if tensor is None else _describe(tensor) for tensor in arranged], *values.items())
         except (AttributeError, RuntimeError, NotImplementedError):
             layouts_of(self._spec.signature, arranged)  # words the error
             raise
         plan = self._plans.get(key)
         if plan is None:
-            plan = self.plan(*arranged)
+            plan = self.plan(*arranged, **values)
             with self._guard:
                 if len(self._plans) >= MOST_PLANS:
                     del self._plans[next(iter(self._plans))]
@@ -169,7 +173,12 @@ class Engine:
                     models = load_models(self._spec, target)
                     scorers = settings.cache_dir() / "scorer"
                     self._selectors[target] = Selector(
-                        self._spec, target, context_of(target), models, scorers
+                        self._spec,
+                        target,
+                        context_of(target),
+                        models,
+                        scorers,
+                        rejected_variants(self._spec, target.arch),
                     )
                 selector = self._selectors[target]
         return selector

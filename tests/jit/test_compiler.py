@@ -158,3 +158,44 @@ def test_triton_heuristics_are_honoured(tmp_path):
         write_toy(tmp_path, kernels=kernels, udd={"launches": [launch(constants={})]}), n=100
     )
     assert '["constexpr",128]' in request.spec
+
+
+@pytest.mark.parametrize(
+    ("use", "helper"),
+    [
+        ("alias: tl.constexpr = helpers; shift = alias.S", "S = 3"),
+        ("shift = getattr(helpers, 'S')", "S = 3"),
+        ("shift = helpers.f()", "import functools\n@functools.cache\ndef f(): return 3"),
+        ("shift = helpers.C().f()", "class C:\n    @staticmethod\n    def f(): return 3"),
+        ("shift = helpers.c.f()", "class C:\n    def f(self): return self.s\nc = C(); c.s = 3"),
+    ],
+)
+def test_a_helper_counts_however_it_is_reached(tmp_path, use, helper):
+    kernels = KERNELS.replace("    offsets =", f"    {use}\n    offsets =")
+    keys = [
+        cache_key(toy_request(write_toy(tmp_path / name, kernels=kernels, helpers=HELPERS + text)))
+        for name, text in {"a": helper, "b": helper, "c": helper.replace("3", "5")}.items()
+    ]
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_a_setting_changed_on_the_way_reaches_both_the_key_and_the_compiler(compiler, tmp_path, monkeypatch):
+    request = toy_request(write_toy(tmp_path))
+    with_lines = compiler.get(request, GFX942).binary.code
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
+    without = compiler.get(toy_request(tmp_path), GFX942)
+    assert not without.cached
+    assert b"kernels.py" in with_lines
+    assert b"kernels.py" not in without.binary.code
+
+
+def test_heuristics_see_a_tensors_alignment(tmp_path):
+    wrapper = (
+        '@triton.heuristics({"BLOCK": lambda args: 32 if args["x"].data_ptr() % 16 else 64})\n@triton.jit'
+    )
+    write_toy(
+        tmp_path, kernels=KERNELS.replace("@triton.jit", wrapper), udd={"launches": [launch(constants={})]}
+    )
+    misaligned = {"x": Layout.contiguous("fp32", (64,))._replace(aligned=False)}
+    assert '["constexpr",64]' in toy_request(tmp_path).spec
+    assert '["constexpr",32]' in toy_request(tmp_path, layouts=misaligned).spec

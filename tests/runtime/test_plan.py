@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import kernelpick as kp
-from support import write_toy
+from support import launch, toy_descriptors, write_toy
 
 SIZES = {"m": 4, "n": 32, "k": 256, "dtype": "fp16"}
 
@@ -70,3 +70,17 @@ def test_a_users_engine_runs_and_keeps_few_plans(tmp_path, device, monkeypatch):
         x = torch.randn(n, device=device)
         assert torch.equal(engine(x), 2 * x)
     assert len(engine._plans) == 3
+
+
+def test_scalars_go_by_name_and_an_updated_tensor_may_not_overlap(tmp_path, device):
+    ued = toy_descriptors()["ued"]
+    ued["problem"].append({"name": "count", "type": "int"})
+    ued["tensors"][1]["access"] = "read_write"
+    udd = {"launches": [launch(args={"x": "x", "out": "out", "n": "count"})]}
+    engine, x = kp.engine(write_toy(tmp_path, ued=ued, udd=udd)), torch.ones(65, device=device)
+    assert [int(engine(x[:64], torch.zeros(64, device=device), count=count).sum()) for count in (5, 7)] == [
+        10,
+        14,
+    ]
+    with pytest.raises(kp.InputError, match="out is written, but shares memory with x"):
+        engine(x[:64], x[1:], count=5)

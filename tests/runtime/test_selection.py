@@ -47,6 +47,11 @@ def test_the_compiled_path_picks_what_the_explanation_does(target):
             assert engine.pick(**problem) == engine.explain(**problem).winner
 
 
+def test_the_shipped_weights_are_not_subnormal():
+    for weights, _ in load_model(SHIPPED_MODEL).ranker.networks[0]:
+        assert abs(weights[weights != 0]).min() > 1e-12
+
+
 def test_picks_follow_the_size():
     small, large = (kp.engine("gemm").pick(**H100 | {"m": m}).metadata for m in (1, 8192))
     assert small["block_m"] <= 32 < 128 <= large["block_m"]

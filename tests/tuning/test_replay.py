@@ -7,8 +7,10 @@ from itertools import product
 
 import pytest
 
+from kernelpick.tuning import folder
 from kernelpick.tuning.recorded import read_sweeps
 from kernelpick.variants.errors import InputError
+from kernelpick.variants.fields import Field
 
 pytestmark = pytest.mark.usefixtures("brief")
 
@@ -100,3 +102,9 @@ def test_a_users_own_timings_are_not_overwritten(cli, table, tmp_path):
     own = table.rename(tmp_path / "timings.csv")
     assert "is not a sweep's folder" in cli("sweep", "--replay", own, *FLAGS, "-o", tmp_path).refused()
     assert len(measured(own)) == 600
+
+
+def test_values_read_back_exactly():
+    field = Field("mode", "string")
+    values = [None, "", '""', '"', "none", "null", " a,b "]
+    assert [folder._read(field, folder._cell(value)) for value in values] == values

@@ -87,6 +87,19 @@ def test_planted_faults_are_recorded_and_never_picked(cli, tmp_path, brief):
     assert (run / "timings.csv").read_bytes() == before
 
 
+@interpreted
+def test_a_fault_is_remembered_with_no_model_until_the_kernel_is_mended(cli, tmp_path):
+    folder = write_planted(tmp_path / "engine", ["half"], blocks=[32])
+    options = ["--count", 1, "--budget", "all", "--no-fit", "--force"]
+    assert cli("sweep", folder, "-o", tmp_path / "a", *options).code == 0
+    with pytest.raises(kp.NoVariantError, match="no sweep found it faulty"):
+        kp.engine(folder).pick(n=64, target="h100", knobs={"fault": "half"})
+    write_planted(folder, ["half"], KERNELS.replace("n // 2", "n"), blocks=[32])
+    assert "differs in its kernels" in cli("sweep", folder, "-o", tmp_path / "a", *options).refused()
+    assert cli("sweep", folder, "-o", tmp_path / "b", *options).code == 0
+    assert kp.engine(folder).pick(n=64, target="h100", knobs={"fault": "half"}).metadata["fault"] == "half"
+
+
 @pytest.mark.gpu
 def test_an_illegal_access_or_a_hang_costs_one_variant(cli, tmp_path):
     faults = {"illegal": "crash", "hang": "hang", "raise": "compile_error", "half": "wrong", "nan": "wrong"}
@@ -101,9 +114,12 @@ def test_an_illegal_access_or_a_hang_costs_one_variant(cli, tmp_path):
 def test_with_no_reference_the_variants_vote(cli, tmp_path):
     # No variant writes the last element, which a reference would hold against all of them.
     kernels = KERNELS.replace('"half" else n)', '"half" else n - 1)')
-    folder, run = write_planted(tmp_path / "engine", ["half", "nan"], kernels, NO_REFERENCE), tmp_path / "run"
+    folder, run = (
+        write_planted(tmp_path / "engine", ["half", "nan", "trespass"], kernels, NO_REFERENCE),
+        tmp_path / "run",
+    )
     assert cli("sweep", folder, "-o", run, "--budget", "all", "--no-fit").code == 0
-    assert statuses(run) == {"none": {"ok"}, "half": {"wrong"}, "nan": {"wrong"}}
+    assert statuses(run) == {"none": {"ok"}, "half": {"wrong"}, "nan": {"wrong"}, "trespass": {"wrong"}}
 
 
 @interpreted
@@ -172,11 +188,17 @@ def test_check_needs_no_device(cli, tmp_path):
     [
         (HOST.replace('"x": torch', '"y": torch'), "gave 'y', which is not one of its tensors"),
         (HOST.replace(".to(device)", ".half()"), "x must be a new, contiguous fp32 tensor of shape [48]"),
-        (HOST.replace('tensors["x"]', 'tensors["z"]'), "reference() raised KeyError"),
+        (HOST.replace('tensors["x"]', 'tensors["z"]'), "reference() failed with KeyError"),
         (HOST.replace('2 * tensors["x"]', 'tensors["x"][1:]'), "must return a dict of tensors shaped"),
         (HOST.replace("def problems", "def other"), "must define problems()"),
+        (HOST.replace('[{"n": n} for n in', "[(n,) for n in"), "problems() failed with TypeError"),
+        (
+            HOST.replace('{"out": 2 * tensors["x"]}', '{"out": 2}'),
+            "reference() must return a dict of tensors",
+        ),
+        (HOST.replace('2 * tensors["x"]', '(-tensors["x"].abs()).sqrt()'), "has NaN in out"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_check_finds_a_hosts_faults(cli, tmp_path, host, words):
     assert words in cli("sweep", write_toy(tmp_path, host=host), "--check").refused()

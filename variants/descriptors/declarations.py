@@ -13,6 +13,7 @@ from kernelpick.variants.problem import Signature, TensorSpec
 from kernelpick.variants.template import TEMPLATE
 
 NAMESPACES = ("kernel", "problem", "device", "compiler", "compiled")
+_KEYWORDS = ("target", "variant", "knobs", "ranker", "workspace")  # of the calls that take a problem
 
 
 def check_names(names: Iterable[str], place: Place, taken: Iterable[str] = ()) -> None:
@@ -45,7 +46,8 @@ def build_signature(found: Found[Ued]) -> Signature:
         name: replace(symbol, minimum=0) if symbol.type == "int" and symbol.minimum is None else symbol
         for name, symbol in build_fields(ued.problem, place / "problem").items()
     }
-    check_names((entry.name for entry in ued.tensors), place / "tensors", [*symbols, *NAMESPACES])
+    check_names(symbols, place / "problem", _KEYWORDS)
+    check_names((entry.name for entry in ued.tensors), place / "tensors", [*symbols, *NAMESPACES, *_KEYWORDS])
     scope = Scope().with_prefix("problem", symbols)
     tensors = {}
     for index, entry in enumerate(ued.tensors):

@@ -1,11 +1,13 @@
 """Deciding whether a launch gave the right result."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from kernelpick.tuning.host import Host, Tensors
+from kernelpick.variants.errors import InputError
 from kernelpick.variants.problem import Problem
 
 # With no baseline, an error may be this many roundings of the output's largest value. Sums taken in another
@@ -27,10 +29,13 @@ class Expected:
     def from_reference(cls, host: Host, problem: Problem, tensors: Tensors) -> "Expected":
         """With a baseline, correct means at most twice its error, plus the pack's floor."""
         values = host.outputs("reference", problem, tensors)
+        for name in [name for name, value in values.items() if value.isnan().any()]:
+            raise InputError(f"{host.path}: reference() for {problem} has NaN in {name}")
         if host.has("baseline") and not host.has("tolerance"):
             baseline = host.outputs("baseline", problem, tensors)
             errors = {name: float(_largest_error(baseline[name], value)) for name, value in values.items()}
-            return cls(values, {name: 2 * error + host.error_floor for name, error in errors.items()})
+            if all(map(math.isfinite, errors.values())):  # a broken baseline must not excuse everything
+                return cls(values, {name: 2 * error + host.error_floor for name, error in errors.items()})
         return cls(values, _allowed(host, problem, values, tensors))
 
     def errors(self, tensors: Tensors) -> torch.Tensor:
@@ -47,7 +52,7 @@ class Expected:
         for (name, allowed), error in zip(self.allowed.items(), errors, strict=True):
             if error != error:
                 return f"{name} has NaN, or elements that were never written"
-            if error > allowed:
+            if not error <= allowed:
                 return f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed"
         return ""
 
@@ -88,6 +93,17 @@ class Vote:
         if not standing or standing.count(max(standing)) > 1 or max(standing)[0] < min(2, self._voters):
             return None
         return self._opinions[standing.index(max(standing))]
+
+
+def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Sums of the bits of contiguous tensors."""
+    sums = []
+    for tensor in tensors:
+        data = tensor.view(-1).view(torch.uint8)
+        whole = len(data) // 8 * 8
+        sums += [data[:whole].view(torch.int64).sum()] if whole else []
+        sums += [data[whole:].sum()] if whole < len(data) else []
+    return torch.stack(sums).tolist() if sums else []
 
 
 def poison(tensor: torch.Tensor) -> None:

@@ -98,13 +98,13 @@ class RunFolder:
         return self.history()
 
     def append(
-        self, outcomes: Sequence[Outcome], ids: Sequence[str], baseline: float | None, spent: float
+        self, outcomes: Sequence[Outcome], ids: Sequence[str | None], baseline: float | None, spent: float
     ) -> None:
         """One write for a whole visit, so that a kill loses nothing else."""
         rows = []
         for outcome, variant_id in zip(outcomes, ids, strict=True):
             scopes = self._scopes(self.settings["problems"][outcome.problem], outcome.variant, outcome.facts)
-            reason = " ".join(outcome.reason.split())
+            reason = " ".join(outcome.reason.split()) or None
             cost = f"{outcome.cost:.3g}"
             rows.append(
                 [*scopes, variant_id, outcome.status, outcome.time, baseline, cost, f"{spent:.2f}", reason]
@@ -131,7 +131,7 @@ class RunFolder:
         @cache
         def typed(scope: str, *cells: str) -> dict[str, Value]:
             pairs = zip(fields[scope], cells, strict=True)
-            return {field.name: field.read(cell) if cell else None for field, cell in pairs}
+            return {field.name: _read(field, cell) for field, cell in pairs}
 
         places = {
             tuple(typed("problem", *map(_cell, problem.values())).values()): place
@@ -218,7 +218,13 @@ def _columns(
 def _cell(value: object) -> str:
     if isinstance(value, list | tuple):
         return f"[{' '.join(map(str, value))}]"
+    if isinstance(value, str) and value[:1] in ("", '"'):
+        return json.dumps(value)  # an empty cell is null
     return "" if value is None else str(value)
+
+
+def _read(field: Field, cell: str) -> Value:
+    return field.read(json.loads(cell) if cell.startswith('"') else cell) if cell else None
 
 
 def _csv(rows: Sequence[Sequence[object]]) -> str:

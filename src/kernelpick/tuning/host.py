@@ -1,7 +1,8 @@
 """An engine's host module: valid inputs, the reference, tolerances and problems to tune on."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
@@ -21,6 +22,7 @@ class Host:
     def __init__(self, engine: EngineSpec) -> None:
         if engine.host is None:
             raise InputError(f"{engine.name} has no 'host' in its *.ued.json, so it has no inputs to run on")
+        self.path = engine.host
         self._engine = engine
         self._module = import_file(engine.folder, engine.host)
         self.error_floor: float = getattr(self._module, "ERROR_FLOOR", DEFAULT_ERROR_FLOOR)
@@ -29,32 +31,40 @@ class Host:
         return hasattr(self._module, function)
 
     def call(self, function: str, *args: Any) -> Any:
-        if not self.has(function):
-            raise InputError(f"{self._engine.host} must define {function}()")
-        try:
+        with self._blamed(function):
             return getattr(self._module, function)(*args)
+
+    @contextmanager
+    def _blamed(self, function: str) -> Iterator[None]:
+        """For calling a host's function, and for taking its result apart."""
+        if not self.has(function):
+            raise InputError(f"{self.path} must define {function}()")
+        try:
+            yield
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:
-            where = f"{self._engine.host}: {function}()"
-            raise InputError(f"{where} raised {type(error).__name__}: {error}") from error
+            raise InputError(
+                f"{self.path}: {function}() failed with {type(error).__name__}: {error}"
+            ) from error
 
     def problems(self, count: int, seed: int) -> list[Problem]:
         """Up to `count` distinct problems from the pack's own ranges."""
         found: dict[str, Problem] = {}
-        for values in itertools.islice(self.call("problems", seed), 20 * count):
-            problem = self._engine.signature.problem(values)
-            found.setdefault(str(problem), problem)
-            if len(found) == count:
-                break
+        with self._blamed("problems"):
+            for values in itertools.islice(self._module.problems(seed), 20 * count):
+                problem = self._engine.signature.problem(dict(values))
+                found.setdefault(str(problem), problem)
+                if len(found) == count:
+                    break
         if not found:
-            raise InputError(f"{self._engine.host}: problems() gave none")
+            raise InputError(f"{self.path}: problems() gave none")
         return list(found.values())
 
     def tensors(self, problem: Problem, seed: int, device: torch.device) -> Tensors:
         """Every tensor of the problem. Outputs that the host leaves out are allocated."""
-        tensors: Tensors = dict(self.call("inputs", problem.values, seed, device))
-        where = f"{self._engine.host}: inputs() for {problem}"
+        tensors = self._tensors_from("inputs", problem.values, seed, device)
+        where = f"{self.path}: inputs() for {problem}"
         for name in tensors.keys() - problem.layouts.keys():
             raise InputError(f"{where} gave {name!r}, which is not one of its tensors")
         for name, wanted in problem.layouts.items():
@@ -79,11 +89,18 @@ class Host:
             for name, tensor in tensors.items()
             if specs[name].read
         }
-        results = self.call(function, problem.values, given)
+        results = self._tensors_from(function, problem.values, given)
         wanted = {name: tensor.shape for name, tensor in tensors.items() if specs[name].written}
-        if not isinstance(results, Mapping) or {name: each.shape for name, each in results.items()} != wanted:
+        if {name: each.shape for name, each in results.items()} != wanted:
             shapes = {name: list(shape) for name, shape in wanted.items()}
-            raise InputError(
-                f"{self._engine.host}: {function}() must return a dict of tensors shaped {shapes}"
-            )
-        return dict(results)
+            raise InputError(f"{self.path}: {function}() must return a dict of tensors shaped {shapes}")
+        return results
+
+    def _tensors_from(self, function: str, *args: Any) -> Tensors:
+        result = self.call(function, *args)
+        if not (
+            isinstance(result, Mapping)
+            and all(isinstance(each, torch.Tensor | None) for each in result.values())
+        ):
+            raise InputError(f"{self.path}: {function}() must return a dict of tensors")
+        return {name: tensor for name, tensor in result.items() if tensor is not None}

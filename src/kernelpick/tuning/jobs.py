@@ -25,7 +25,7 @@ class Job(NamedTuple):
     rows: list[Row]
     requests: dict[str, list[Any]]  # the binaries that the rows name, each as `pack_request` gives it
     samples: int  # for the leaders
-    seconds: float  # after which no more rows are started
+    deadline: float  # by `time.time`, after which no more rows are started
     timeout: float  # for one launch
 
 

@@ -18,7 +18,7 @@ from kernelpick.variants.template import Variant
 LOOK_AHEAD = 20_000  # rows whose binaries are on order
 QUEUED_JOBS = 3  # for each device, so that it never waits for the next
 VOTERS = 7  # at least, where there is no reference
-GRACE_SECONDS = 5  # for the jobs that are running when the budget ends
+GRACE_SECONDS = 5  # beyond a hang's time limit, for the jobs that are running when the budget ends
 
 # Takes one visit's outcomes as soon as they are known, and the time of the engine's baseline beside them.
 Record = Callable[[Sequence[Outcome], float | None], None]
@@ -54,7 +54,7 @@ class Measurer:
         ordered: list[_Order] = []
         running: list[tuple[_Order, Pending[Report]]] = []
         outcomes: list[Outcome] = []
-        rows_ordered, cutoff = 0, time.monotonic() + budget.left + GRACE_SECONDS
+        rows_ordered, cutoff = 0, time.monotonic() + budget.left + self._method.timeout + GRACE_SECONDS
 
         def keep(found: list[Outcome], baseline: float | None = None) -> None:
             if found:
@@ -148,7 +148,7 @@ class Measurer:
             rows=rows,
             requests={name: pack_request(request) for name, request in requests.items()},
             samples=self._method.samples,
-            seconds=seconds,
+            deadline=time.time() + seconds,
             timeout=self._method.timeout,
         )
         binaries = {

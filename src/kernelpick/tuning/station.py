@@ -45,14 +45,12 @@ class Station:
         readings: list[Reading | None] = [None] * len(job.rows)
         left = [place for place, row in enumerate(job.rows) if row.variant not in self._deadly]
         baseline, wary = None, False
-        while left and not self._interrupted and (seconds := job.seconds - (time.monotonic() - started)) > 0:
+        while left and not self._interrupted and time.time() < job.deadline:
             rows = [job.rows[row] for row in left]
             proven = [not wary and _identity(row) in self._proven for row in rows]
             notes: list[int | None] = [None]
             try:
-                found, baseline, _ = self._run(
-                    job._replace(rows=rows, seconds=seconds), binaries, proven, notes
-                )
+                found, baseline, _ = self._run(job._replace(rows=rows), binaries, proven, notes)
             except WorkerError as error:
                 self._worker.close()
                 if notes[-1] is not None:

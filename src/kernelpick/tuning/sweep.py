@@ -20,7 +20,7 @@ from kernelpick.tuning.budget import Clock
 from kernelpick.tuning.cluster import Cluster, LocalCluster, common_device
 from kernelpick.tuning.folder import RESULT, STUDY, WINNERS, History, RunFolder
 from kernelpick.tuning.host import Host
-from kernelpick.tuning.measurer import Measurer, Method
+from kernelpick.tuning.measurer import Measurer, Method, Record
 from kernelpick.tuning.progress import Progress
 from kernelpick.tuning.space import EngineSpace
 from kernelpick.variants.engine import EngineSpec
@@ -76,9 +76,13 @@ class Rig:
             "time": "time_us",
         }
         history = folder.begin(space, settings, FACTS)
-        if (earlier := folder.result()) and earlier["budget"] == settings["budget"]:
+        earlier = folder.result()
+        if (
+            earlier
+            and earlier["budget"] == plan.budget
+            and earlier["spent"] >= (1 - CONFIRMING) * plan.budget
+        ):
             return earlier
-        (folder.path / RESULT).unlink(missing_ok=True)
         clock = Clock((1 - CONFIRMING) * plan.budget, history.spent, self._cluster.compilers)
         measurer, outcomes = Measurer(space, self._cluster, self._method), list(history.outcomes)
 
@@ -93,9 +97,11 @@ class Rig:
 
         with self._progress.running(clock, outcomes, space):
             plan.run(space, measure, clock, history, folder)
+            if earlier and earlier["rows"] == len(outcomes):
+                return earlier
             rate = (len(outcomes) - len(history.outcomes)) / (measurer.seconds or math.inf)
             clock.total = max(plan.budget, clock.spent + CONFIRMING * plan.budget / 2)
-            confirmed = _confirm(measurer, clock, outcomes, folder)
+            confirmed = _confirm(measurer, clock, outcomes, folder, record)
         figures = {"rows_per_second": round(rate), "winners": confirmed}
         return _finish(folder, settings["budget"], clock.spent, outcomes, figures)
 
@@ -143,7 +149,7 @@ def replay(
 
     def measure(visits: Sequence[Visit]) -> Sequence[Outcome]:
         found = space.measure(visits)
-        folder.append(found, [""] * len(found), None, space.budget.spent)
+        folder.append(found, [None] * len(found), None, space.budget.spent)
         outcomes.extend(found)
         progress.count(found)
         return found
@@ -154,7 +160,7 @@ def replay(
 
 
 def _confirm(
-    measurer: Measurer, clock: Clock, outcomes: Sequence[Outcome], folder: RunFolder
+    measurer: Measurer, clock: Clock, outcomes: Sequence[Outcome], folder: RunFolder, record_fault: Record
 ) -> dict[str, Any]:
     """Time each problem's winner again: the least of many noisy times is biased low."""
     rejected = [each.variant for each in outcomes if each.status in REJECTING]
@@ -165,6 +171,8 @@ def _confirm(
     rows: list[tuple[Outcome, dict[str, Any]]] = []
 
     def record(found: Sequence[Outcome], baseline: float | None) -> None:
+        if faults := [each for each in found if each.status in REJECTING]:
+            record_fault(faults, None)
         for each in found:
             times = {"search_us": winners[each.problem].time, "again_us": each.time, "baseline_us": baseline}
             rows.append((each, {"status": each.status, **times}))

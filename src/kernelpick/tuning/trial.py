@@ -15,7 +15,7 @@ from kernelpick.jit.device import Device
 from kernelpick.jit.launcher import Launcher, make_launcher
 from kernelpick.jit.timing import Timer
 from kernelpick.jit.worker import note
-from kernelpick.tuning.checking import Expected, Vote, poison
+from kernelpick.tuning.checking import Expected, Vote, checksums, poison
 from kernelpick.tuning.host import Host
 from kernelpick.tuning.jobs import Job, Reading, Report, unpack_steps
 from kernelpick.variants.problem import Problem
@@ -25,6 +25,8 @@ CHECKED_LEADERS = 3  # of every problem, whatever was checked before
 CHASERS, LEADERS = 1.25, 1.08  # within these factors of the best, a variant gets three samples, and all
 SHORT_US = 200  # longer kernels vary less and cost more, so they get fewer samples
 CHUNK = 64  # rows timed between two looks at the clock
+
+_TRESPASS = "it changed a tensor that it may only read"
 
 
 class Trial:
@@ -77,6 +79,8 @@ class Trial:
         self._arguments = [self._tensors.get(name) for name in specs]
         self._outputs = {name: tensor for name, tensor in self._tensors.items() if specs[name].written}
         self._initial = {name: tensor.clone() for name, tensor in self._outputs.items() if specs[name].read}
+        self._inputs = [tensor for name, tensor in self._tensors.items() if not specs[name].written]
+        self._checksums = checksums(self._inputs)
         self._expected: Expected | None
         if self._host.has("reference"):
             self._expected = Expected.from_reference(self._host, self._problem, self._tensors)
@@ -86,6 +90,10 @@ class Trial:
             with self._watched(row):
                 self._launch_afresh(row)
                 vote.cast(self._outputs)
+            if checksums(self._inputs) != self._checksums:
+                self._drop([row], WRONG, _TRESPASS)
+                self._draw(seed)
+                return
         self._expected = vote.result()
         if self._expected is None:
             self._drop(
@@ -107,7 +115,9 @@ class Trial:
         if self._expected and row in self._launchers:
             with self._watched(row):
                 self._launch_afresh(row)
-                return self._expected.fault(self._expected.errors(self._tensors).tolist())
+                fault = self._expected.fault(self._expected.errors(self._tensors).tolist())
+                intact = checksums(self._inputs) == self._checksums
+                return fault or ("" if intact else _TRESPASS)
         return ""
 
     def _time(self) -> None:
@@ -183,4 +193,4 @@ class Trial:
             self._readings[row] = Reading(status, None, reason)
 
     def _out_of_time(self) -> bool:
-        return time.monotonic() - self._started > self._job.seconds
+        return time.time() > self._job.deadline

@@ -15,13 +15,14 @@ from kernelpick import settings
 from kernelpick.heuristics.evaluation import evaluate_model
 from kernelpick.heuristics.fit import fit as fit_model
 from kernelpick.heuristics.model import Model
-from kernelpick.heuristics.search.space import OK, Visit
+from kernelpick.heuristics.search.space import OK, REJECTING, Visit
 from kernelpick.heuristics.selector import Selector
 from kernelpick.heuristics.shortlisted import Shortlisted
 from kernelpick.heuristics.storage import save_model
 from kernelpick.jit.backend import context_of
 from kernelpick.jit.device import INTERPRETER
 from kernelpick.models import installed_path, shipped_path
+from kernelpick.rejections import update_rejections
 from kernelpick.tables import read_timings
 from kernelpick.tuning.budget import read_rows
 from kernelpick.tuning.folder import MODEL, RESULT, RunFolder
@@ -62,14 +63,16 @@ def tune_engine(
             if afterwards.compare:
                 return _compare_on(rig, engine, problems, out, plan)
             result = rig.sweep(problems, folder, plan)
+        # What happens in the interpreter says nothing about a GPU.
+        counts = folder.settings["origin"]["device"] != INTERPRETER or afterwards.force
+        if counts:
+            _remember_faults(engine, folder)
         if not result["statuses"].get(OK):
             failures = [each for each in folder.history().outcomes if each.reason]
             cause = f"the first failure was: {failures[0].reason}" if failures else "raise the budget"
             raise KernelpickError(f"nothing was timed in {out}; {cause}")
         if afterwards.fit:
-            # The interpreter's clock says nothing about a GPU.
-            real = folder.settings["origin"]["device"] != INTERPRETER
-            if afterwards.install and (real or afterwards.force):
+            if afterwards.install and counts:
                 if "installed" not in result or (afterwards.force and not result["installed"]):
                     result |= _install(engine, folder, afterwards.force)
             elif "model" not in result:
@@ -107,7 +110,7 @@ def tune_table(
 
     if not compare:
         return run(out, "guided")[0]
-    report = {}
+    report: dict[str, Any] = {}
     for strategy in STRATEGIES:
         result, model = run(out / strategy, strategy)
         assert model
@@ -127,6 +130,15 @@ def _fit(folder: RunFolder) -> Model:
     model = replace(model, origin={**origin, **digests(timings.merged())})
     save_model(model, folder.path / MODEL)
     return model
+
+
+def _remember_faults(engine: EngineSpec, folder: RunFolder) -> None:
+    outcomes, run = folder.history().outcomes, folder.settings
+    faulty = [
+        (each.variant, f"{each.status}: {each.reason}") for each in outcomes if each.status in REJECTING
+    ]
+    sound = {tuple(each.variant.values()): each.variant for each in outcomes if each.status == OK}.values()
+    update_rejections(engine, run["target"]["arch"], run["origin"]["kernels"], faulty, sound)
 
 
 def _install(engine: EngineSpec, folder: RunFolder, force: bool) -> dict[str, Any]:

@@ -1,0 +1,77 @@
+"""The variants that sweeps found faulty. They are kept apart from models, since a sweep may install none."""
+
+import json
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from kernelpick.cache import file_lock
+from kernelpick.models import installed_path
+from kernelpick.variants.descriptors.files import read_json
+from kernelpick.variants.engine import EngineSpec
+from kernelpick.variants.errors import InputError, KernelpickWarning, NewerFormatError
+from kernelpick.variants.template import Metadata, Variant
+
+FORMAT = 1
+
+
+def rejected_variants(engine: EngineSpec, arch: str) -> list[Variant]:
+    try:
+        entries = _read(_path(engine, arch))
+    except InputError as error:
+        message = f"variants that sweeps found faulty may be picked: {error}"
+        warnings.warn(message, KernelpickWarning, stacklevel=2)
+        return []
+    return [variant for entry in entries if (variant := engine.find(entry["variant"], {}))]
+
+
+def update_rejections(
+    engine: EngineSpec,
+    arch: str,
+    kernels: str,
+    faulty: Iterable[tuple[Metadata, str]],
+    sound: Iterable[Metadata],
+) -> None:
+    """Add the faulty, with their reasons. An earlier one is cleared by passing with edited `kernels`."""
+    path = _path(engine, arch)
+    passed = {_key(variant) for variant in sound}
+    found = {
+        _key(each): {"variant": dict(each), "reason": reason, "kernels": kernels} for each, reason in faulty
+    }
+    if not (found or path.exists()):
+        return
+    with file_lock(path.with_suffix(".lock"), timeout=60):
+        earlier = {_key(entry["variant"]): entry for entry in _read(path)}
+        kept = {
+            key: entry for key, entry in earlier.items() if key not in passed or entry["kernels"] == kernels
+        }
+        scratch = path.with_suffix(f".{os.getpid()}")
+        scratch.write_text(
+            json.dumps({"format": FORMAT, "rejected": list((kept | found).values())}, indent=1)
+        )
+        scratch.replace(path)
+
+
+def _path(engine: EngineSpec, arch: str) -> Path:
+    return installed_path(engine, arch).with_suffix(".rejected.json")
+
+
+def _key(variant: Metadata) -> str:
+    return json.dumps(dict(variant), sort_keys=True)
+
+
+def _read(path: Path) -> list[dict[str, Any]]:
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises in a folder that cannot be searched)
+        return []
+    match read_json(path):
+        case {"format": 1, "rejected": [*entries]} if all(map(_is_entry, entries)):
+            return entries
+        case {"format": newer} if newer != FORMAT:
+            raise NewerFormatError(f"{path} has format {newer}; this kernelpick reads format {FORMAT}")
+    raise InputError(f"{path} is damaged; delete it, and sweep again")
+
+
+def _is_entry(entry: object) -> bool:
+    return isinstance(entry, dict) and isinstance(entry.get("variant"), dict) and "kernels" in entry

@@ -1,0 +1,28 @@
+import torch
+
+from kernelpick.tuning.checking import Expected
+from kernelpick.tuning.host import Host
+from kernelpick.variants.descriptors import load_engine
+from support import HOST, write_toy
+
+
+def expected_with_baseline(folder, result):
+    engine = load_engine(
+        write_toy(folder, host=f'{HOST}\ndef baseline(problem, t): return {{"out": {result}}}')
+    )
+    host, problem = Host(engine), engine.signature.problem({"n": 8})
+    return Expected.from_reference(host, problem, host.tensors(problem, 0, torch.device("cpu")))
+
+
+def fault(expected, shift):
+    return expected.fault(expected.errors({"out": expected.values["out"] + shift}).tolist())
+
+
+def test_correct_is_twice_the_baselines_error(tmp_path):
+    expected = expected_with_baseline(tmp_path, '2 * t["x"] + 0.5')
+    assert fault(expected, 0.99) == ""
+    assert fault(expected, 1.01) == "out is off by 1.01, where 1 is allowed"
+
+
+def test_a_broken_baseline_excuses_nothing(tmp_path):
+    assert "is off by" in fault(expected_with_baseline(tmp_path, 't["x"] * torch.nan'), 0.1)
