@@ -22,7 +22,8 @@ from kernelpick.variants.target import Target
 def installed_path(engine: EngineSpec | str, arch: str) -> Path:
     """A sweep's folder knows its engine only by name, which must not lead out of the models' folder."""
     name = engine if isinstance(engine, str) else engine.name
-    return settings.model_dir().joinpath(*(re.sub(r"[:/]|^\.", "-", part) for part in (name, arch)))
+    safe = (re.sub(r"[^\w.+-]|^\.", "-", part) for part in (name, arch))
+    return settings.model_dir().joinpath(*safe)
 
 
 def shipped_path(engine: EngineSpec, arch: str) -> Path:
