@@ -1,5 +1,6 @@
 """Timing launches on a device: device events, a cold L2, warm clocks and a shuffled order."""
 
+import math
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +16,14 @@ _IDLE_SECONDS = 0.5  # after which the clocks may have dropped
 _HEAD_START, _PATIENT_EVICTIONS = 3, 6
 _AMD_LAST_LEVEL_CACHE = 256 * 2**20
 
+_last_use: dict[Device, float] = {}
+
+
+def ballast_bytes(device: Device) -> int:
+    """The memory that a timer takes, to read through the caches."""
+    target = device.target
+    return 5 * max(target.l2_size, _AMD_LAST_LEVEL_CACHE if target.vendor == "amd" else 0) // 2
+
 
 class Timer:
     """The device must be the current one. In the interpreter, which has no events, this reads the clock."""
@@ -23,12 +32,10 @@ class Timer:
         self._device = device
         self._random = random.Random(seed)
         self._events: list[tuple[Any, Any]] = []
-        self._last_use = -_IDLE_SECONDS
         if not device.interpreted:
-            target = device.target
-            size = 5 * max(target.l2_size, _AMD_LAST_LEVEL_CACHE if target.vendor == "amd" else 0) // 2
-            self._ballast = torch.ones(size // 4 // 4096, 4096, device=device.handle)
-            self._sums = torch.empty(len(self._ballast), device=device.handle)
+            rows = ballast_bytes(device) // 4 // 4096
+            self._ballast = torch.ones(rows, 4096, dtype=torch.float32, device=device.handle)
+            self._sums = self._ballast.new_empty(rows)
 
     def sample(self, launches: Sequence[Callable[[], object]], counts: Sequence[int]) -> list[list[float]]:
         """Microseconds, `counts[i]` of them for `launches[i]`. Each must have run once before."""
@@ -41,7 +48,7 @@ class Timer:
         return samples
 
     def _by_events(self, launches: Sequence[Callable[[], object]]) -> list[float]:
-        if launches and time.monotonic() - self._last_use > _IDLE_SECONDS:
+        if launches and time.monotonic() - _last_use.get(self._device, -math.inf) > _IDLE_SECONDS:
             self._warm_up()
         times, late = self._pass(launches, evictions=1)
         again, _ = self._pass([launches[place] for place in late], _PATIENT_EVICTIONS)
@@ -69,7 +76,7 @@ class Timer:
             if start.query():  # the device got there before the host had queued everything
                 late.append(place)
         stream.synchronize()
-        self._last_use = time.monotonic()
+        _last_use[self._device] = time.monotonic()
         return [1000 * start.elapsed_time(end) for start, end in self._events[: len(launches)]], late
 
     def _evict(self) -> None:

@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kernelpick import ops as ops
+    from kernelpick.decorated.api import autotune as autotune
+    from kernelpick.decorated.api import template as template
+    from kernelpick.decorated.patch import patch_triton as patch_triton
     from kernelpick.jit.backend import CompileError as CompileError
     from kernelpick.jit.plan import Plan as Plan
     from kernelpick.registry import engine as engine
@@ -27,8 +30,11 @@ _HOMES = {
     "NoVariantError": "variants.errors",
     "Plan": "jit.plan",
     "Variant": "variants.template",
+    "autotune": "decorated.api",
     "engine": "registry",
     "ops": "ops",
+    "patch_triton": "decorated.patch",
+    "template": "decorated.api",
 }
 
 

@@ -1,0 +1,173 @@
+"""The decorators."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+from kernelpick.decorated.call import Call
+from kernelpick.decorated.chooser import only
+from kernelpick.decorated.predictor import Predictor
+from kernelpick.decorated.runner import Runner
+from kernelpick.decorated.space import Space, check_fields
+from kernelpick.jit.device import current_device
+from kernelpick.jit.triton_backend.live import Autotuner, LiveKernel
+from kernelpick.pins import pinned
+from kernelpick.variants.errors import InputError, suggest
+from kernelpick.variants.target import Target, find_target
+from kernelpick.variants.template import Variant
+
+SHOWN_CONFIGS = 16  # of a template, to whatever reads `configs`, as torch.compile does
+
+
+class Kernel(Autotuner):  # type: ignore[misc]
+    """A decorated kernel. It is launched as `kernel[grid](...)`, and is an `Autotuner` to other tools."""
+
+    def __init__(
+        self, fn: Any, configs: Sequence[Any], key: Sequence[str], space: Space | None, **options: Any
+    ) -> None:
+        names = _live(fn).names
+        for name in key:
+            if name not in names:
+                raise InputError(f"the key names {name!r}, which is not a parameter; {suggest(name, names)}")
+        reset, restore = options.pop("reset_to_zero", None), options.pop("restore_value", None)
+        super().__init__(fn, fn.arg_names, configs, key, reset, restore, **options)
+        self._template, self._runner = space, Runner(self, space)
+        self._pinned: dict[Variant | str, Pinned] = {}
+        self._predictors: dict[Target, Predictor] = {}
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return self._runner.run(*args, **kwargs)
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return partial(self._runner.run, grid=grid)
+
+    @property
+    def best_config(self) -> Any:
+        return self._runner.best_config
+
+    def pick(self, *, target: str | None = None, **problem: Any) -> Variant:
+        """The variant predicted for these arguments, such as the key's. Nothing is compiled or run.
+
+        Launch it with `using`, since a plain launch sees more of the problem, and may measure.
+        """
+        space, names = self._runner.space, self._runner.live.names
+        for name in problem.keys() - set(names):
+            raise InputError(f"{space.spec.name} has no parameter {name!r}; {suggest(name, names)}")
+        if missing := [name for name in self.keys if name not in problem]:
+            raise InputError(f"a pick for {space.spec.name} needs its key: {', '.join(missing)}")
+        device = None if target else current_device()
+        if not (target or device):
+            raise InputError("there is no GPU here, so name a target, such as gfx942 or h100")
+        chosen = device.target if device else find_target(target or "")
+        if chosen not in self._predictors:
+            self._predictors[chosen] = Predictor(
+                space, chosen, interpreted=bool(device and device.interpreted)
+            )
+        predictor, call = self._predictors[chosen], Call(names, (), problem, None)
+        try:
+            pruned_space, allowed = self._runner.pruned(call, predictor)
+        except KeyError as error:
+            raise InputError(f"the pruning of {space.spec.name} reads {error}; give it to pick") from None
+        if pruned_space is not space:
+            raise InputError(
+                f"the pruning of {space.spec.name} makes its own configs, so only a launch can pick"
+            )
+        return next(
+            predictor.ranked(call.problem(self.keys), only(allowed, pinned(space.spec)), partial=True)
+        )
+
+    def using(self, variant: Variant | str) -> "Pinned":
+        """The same kernel, launching exactly this variant or raising an error."""
+        if variant not in self._pinned:
+            self._pinned[variant] = Pinned(Runner(self, self._template, variant))
+        return self._pinned[variant]
+
+
+class Pinned:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return partial(self._runner.run, grid=grid)
+
+
+def autotune(
+    configs: Sequence[Any],
+    key: Sequence[str],
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Sequence[str] | None = None,
+    restore_value: Sequence[str] | None = None,
+    pre_hook: Callable[..., Any] | None = None,
+    post_hook: Callable[..., Any] | None = None,
+    warmup: int | None = None,
+    rep: int | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = False,
+) -> Callable[[Any], Kernel]:
+    """In place of `triton.autotune`. Winners are always kept on disk, whatever `cache_results` says."""
+    hooks = {"pre_hook": pre_hook, "post_hook": post_hook, "prune_configs_by": prune_configs_by}
+    timing = {"warmup": warmup, "rep": rep, "use_cuda_graph": use_cuda_graph, "do_bench": do_bench}
+    tensors = {"reset_to_zero": reset_to_zero, "restore_value": restore_value}
+    return lambda fn: Kernel(
+        fn, configs, key, None, cache_results=cache_results, **hooks, **timing, **tensors
+    )
+
+
+def template(
+    key: Sequence[str],
+    enum: Mapping[str, Sequence[Any]] | None = None,
+    grid_variants: Sequence[Mapping[str, Any]] | None = None,
+    constraints: Sequence[str] = (),
+    id: str | None = None,
+    **options: Any,
+) -> Callable[[Any], Kernel]:
+    """The variants are each `grid_variants` entry, crossed with `enum`, less what `constraints` drop.
+
+    `options` are `autotune`'s, such as `restore_value`.
+    """
+
+    def decorate(fn: Any) -> Kernel:
+        function = _live(fn).function
+        if not (enum or grid_variants) or not all(
+            isinstance(each, list | tuple | range) and each for each in (enum or {}).values()
+        ):
+            raise InputError(
+                f"{function.__name__} needs grid_variants, or an enum with a list for each field"
+            )
+        check_fields(function, [*(enum or {}), *(name for entry in grid_variants or () for name in entry)])
+        try:
+            identity = UUID(id) if id else None
+        except ValueError:
+            raise InputError(f"the id of {function.__name__} is {id!r}; it must be a UUID") from None
+        space = Space(function, enum or {}, grid_variants, constraints, identity)
+        return _Template(fn, [], key, space, **options)
+
+    return decorate
+
+
+class _Template(Kernel):
+    """Its configs are made when they are asked for, since a space may be large."""
+
+    @property
+    def configs(self) -> Sequence[Any]:
+        if not self._shown and (space := self.__dict__.get("_template")):
+            device = current_device()
+            variants = space.spec.expand(device.target.env if device else {})
+            self._shown = [
+                space.choice(each).config for each in variants[:: math.ceil(len(variants) / SHOWN_CONFIGS)]
+            ]
+        return self._shown
+
+    @configs.setter
+    def configs(self, configs: Sequence[Any]) -> None:
+        self._shown: Sequence[Any] = configs if "_template" in self.__dict__ else []
+
+
+def _live(fn: Any) -> LiveKernel:
+    try:
+        return LiveKernel(fn)
+    except TypeError as error:
+        raise InputError(f"put kernelpick's decorator above @triton.jit: {error}") from None

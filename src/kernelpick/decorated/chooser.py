@@ -1,0 +1,167 @@
+"""The order in which a call tries its configs: pinned, predicted, known or measured."""
+
+import copy
+import itertools
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kernelpick import settings
+from kernelpick.cache import Cache
+from kernelpick.decorated import records
+from kernelpick.decorated.call import Call
+from kernelpick.decorated.measuring import can_measure, measure
+from kernelpick.decorated.predictor import Predictor
+from kernelpick.decorated.space import Choice, Space
+from kernelpick.heuristics.selector import Wishes
+from kernelpick.jit.backend import backend, compiler_versions
+from kernelpick.jit.device import Device
+from kernelpick.jit.triton_backend.live import LiveKernel
+from kernelpick.models import installed_path
+from kernelpick.pins import pinned
+from kernelpick.variants.errors import InputError
+from kernelpick.variants.expr import Value
+from kernelpick.variants.matcher import PythonMatcher
+from kernelpick.variants.template import Variant
+
+MEASURED, TUNED = 32, 256  # of a template's leading variants; a list of configs is always timed whole
+WAIT_SECONDS = 600  # for another process that is measuring the same
+
+
+class Decision(NamedTuple):
+    source: str
+    choices: Iterable[Choice]  # best first
+
+
+class Chooser:
+    """For one list of configs on one device."""
+
+    def __init__(
+        self, autotuner: Any, live: LiveKernel, space: Space, device: Device, *, whole: bool
+    ) -> None:
+        self._autotuner, self._live, self._space, self._device = autotuner, live, space, device
+        self._whole = whole
+        self._mode, self._tuning, self._pins = _mode(), records.tuning(), pinned(space.spec)
+        self.predictor = Predictor(space, device.target, interpreted=device.interpreted)
+        self._records = records.Records(space.spec.name, device.target.arch, device.name)
+        self._tuned = self._records.measured(self._kernels) if self._tuning else set()
+        self._tunings_left = records.most_problems() if self._tuning else 0
+        tuned = os.path.exists(installed_path(space.spec, device.target.arch).with_name(records.WINNERS))  # noqa: PTH110
+        # Whether anything but the key can change a decision. If not, calls that differ only so share one.
+        self.reads_sizes = bool(
+            self._tuning or tuned or self.predictor.models or space.spec.packs[0].matchers
+        )
+        self._times: dict[str, Sequence[float | None]] = {}
+
+    @property
+    def _kernels(self) -> str:
+        return self._live.code[:16]
+
+    def decide(
+        self, call: Call, allowed: Sequence[Choice] | None, pin: Variant | str | None = None
+    ) -> Decision:
+        """`allowed` is what the user's pruning leaves, if there is any."""
+        problem, key = call.problem(self._autotuner.keys), call.key_text(self._autotuner.keys)
+        wishes = only(allowed, self._pins if pin is None else Wishes(pin))
+
+        def predicted() -> Iterator[Choice]:
+            # Without a model, only the key may count: calls that share it share this decision.
+            known = (
+                problem
+                if self.reads_sizes
+                else {name: problem[name] for name in self._autotuner.keys if name in problem}
+            )
+            yield from map(self._space.choice, self.predictor.ranked(known, wishes))
+
+        if wishes.variant is not None:
+            return Decision("pin", predicted())
+        if (
+            self._tunings_left
+            and records.problem_text(problem) not in self._tuned
+            and can_measure(call, self._device)
+        ):
+            return self._tune(call, problem, key, self._leaders(predicted(), TUNED))
+        if self._mode != "measure":
+            known = self._records.winner(problem, self._kernels)
+            if known is None and self.predictor.covers(problem):
+                return Decision("model", predicted())
+            known = known or self._records.winner_for_key(key, self._kernels)
+            if known and (winner := self._admitted(known, problem, wishes)):
+                return Decision("tuned", itertools.chain([winner], predicted()))
+        if self._mode == "predict":
+            return Decision("model" if self.predictor.models else "prior", predicted())
+        return self._measured(call, key, self._leaders(predicted(), MEASURED))
+
+    def _leaders(self, ranked: Iterator[Choice], most: int) -> list[Choice]:
+        return list(ranked if self._whole else itertools.islice(ranked, most))
+
+    def _admitted(
+        self, row: Mapping[str, Value], problem: Mapping[str, Value], wishes: Wishes
+    ) -> Choice | None:
+        """A stored winner, if it is still among the configs and this call's rules allow it."""
+        variant = self._space.spec.find(row, {})
+        admitted = variant is not None and variant in self.predictor.ranked(problem, wishes)
+        return self._space.choice(variant) if variant and admitted else None
+
+    def _tune(
+        self, call: Call, problem: Mapping[str, Value], key: str, choices: Sequence[Choice]
+    ) -> Decision:
+        times = measure(self._autotuner, call, choices, self._device)
+        if times is None:
+            return Decision("prior", choices)
+        self._tunings_left -= 1
+        self._tuned.add(records.problem_text(problem))
+        spec, version = self._space.spec, compiler_versions()["triton"] or ""
+        identity = {"engine": spec.name, "engine_id": str(spec.id), "kernels": self._kernels}
+        origin = {**identity, "device": self._device.name, "triton": version}
+        rows = [(choice.variant.row, time) for choice, time in zip(choices, times, strict=True)]
+        self._records.add(origin, self._device.target, problem, key, rows)
+        return Decision("measured", _by_time(choices, times))
+
+    def _measured(self, call: Call, key: str, ranked: Sequence[Choice]) -> Decision:
+        """Processes that share the cache measure once, and so agree."""
+        if len(ranked) == 1:
+            return Decision("only", ranked)
+        choices = sorted(ranked, key=lambda choice: choice.variant.id)
+        conditions = [self._live.code, backend("triton").build(), self._device.name, key]
+        entry = json.dumps(["timings", 1, *conditions, [choice.variant.id for choice in choices]])
+        if entry not in self._times:
+            cache = Cache(settings.cache_dir())
+            stored = cache.get(entry)
+            if stored is None and can_measure(call, self._device):
+                with cache.lock(entry, WAIT_SECONDS):
+                    stored = cache.get(entry)
+                    if stored is None and (times := measure(self._autotuner, call, choices, self._device)):
+                        cache.put(entry, stored := json.dumps(times).encode())
+            if stored is None:
+                return Decision("prior", ranked)
+            self._times[entry] = json.loads(stored)
+        return Decision("measured", _by_time(choices, self._times[entry]))
+
+
+def only(allowed: Sequence[Choice] | None, wishes: Wishes) -> Wishes:
+    if allowed is None:
+        return wishes
+    kept = {choice.variant for choice in allowed}
+    return wishes._replace(rules=[PythonMatcher("the kernel's own pruning keeps it", kept.__contains__)])
+
+
+def prune(autotuner: Any, call: Call, configs: Sequence[Any]) -> Sequence[Any]:
+    """Triton's own pruning, or a subclass's. It keeps the call on the autotuner, so it gets a copy."""
+    view = copy.copy(autotuner)
+    view.configs, view.nargs = list(configs), dict(zip(call.names, call.args, strict=False))
+    return list(view.prune_configs({**call.kwargs, "grid": call.grid, "warmup": False}))
+
+
+def _by_time(choices: Sequence[Choice], times: Sequence[float | None]) -> list[Choice]:
+    """One that failed comes last, not never: it may suit another specialisation."""
+    order = sorted(range(len(choices)), key=lambda place: times[place] or float("inf"))
+    return [choices[place] for place in order]
+
+
+def _mode() -> str | None:
+    mode = os.environ.get("KERNELPICK_MODE") or None
+    if mode not in (None, "predict", "measure"):
+        raise InputError(f"KERNELPICK_MODE is {mode!r}; set it to 'predict' or 'measure', or unset it")
+    return mode

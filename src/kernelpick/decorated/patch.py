@@ -1,0 +1,68 @@
+"""Taking over the autotuners of code that cannot be edited."""
+
+import threading
+from typing import Any
+
+from kernelpick.decorated import records
+from kernelpick.decorated.runner import Runner
+from kernelpick.decorated.space import name_of
+from kernelpick.jit.triton_backend.live import Autotuner
+
+_RUNNER = "_kernelpick_runner"
+_guard = threading.Lock()
+_triton_run = Autotuner.run
+
+
+def patch_triton() -> None:
+    """Make every `triton.autotune` kernel choose as `kernelpick.autotune` does, whenever it was defined.
+
+    Subclasses of Triton's `Autotuner` follow, as long as their `run` ends in its.
+    """
+    Autotuner.run = _run
+    Autotuner.best_config = property(_get_best_config, _set_best_config)
+
+
+def _run(self: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        runner = self.__dict__[_RUNNER]
+    except KeyError:
+        runner = _attach(self)
+    # Whoever fills Triton's table of winners, as a subclass with stored configs does, has made the choice.
+    if runner is None or (self.cache and _triton_key(self, args, kwargs) in self.cache):
+        return _triton_run(self, *args, **kwargs)
+    self.__dict__.pop("best_config", None)
+    return runner.run(*args, **kwargs)
+
+
+def _attach(autotuner: Any) -> Runner | None:
+    with _guard:
+        if _RUNNER not in vars(autotuner):
+            try:
+                if type(autotuner)._bench is not Autotuner._bench:
+                    raise TypeError("it times its configs in a way of its own")
+                runner: Runner | None = Runner(autotuner)
+            except TypeError as error:
+                runner = None
+                records.report_untouched(name_of(autotuner.base_fn), str(error))
+            setattr(autotuner, _RUNNER, runner)
+        found: Runner | None = getattr(autotuner, _RUNNER)
+        return found
+
+
+def _triton_key(autotuner: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    given = {**dict(zip(autotuner.arg_names, args, strict=False)), **kwargs}
+    named = {name: value for name, value in given.items() if name in autotuner.arg_names}
+    dtypes = (str(value.dtype) for value in named.values() if hasattr(value, "dtype"))
+    return (*(named[name] for name in autotuner.keys if name in named), *dtypes)
+
+
+def _get_best_config(self: Any) -> Any:
+    runner = vars(self).get(_RUNNER)
+    config = vars(self).get("best_config") or (runner and runner.best_config)
+    if config is None:
+        raise AttributeError("best_config is set by a launch")
+    return config
+
+
+def _set_best_config(self: Any, config: Any) -> None:
+    vars(self)["best_config"] = config

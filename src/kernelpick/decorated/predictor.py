@@ -1,0 +1,60 @@
+"""Ranking a decorated kernel's variants without running any."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from kernelpick import settings
+from kernelpick.decorated.space import Space
+from kernelpick.heuristics.selector import Selector, Wishes
+from kernelpick.heuristics.shortlisted import Shortlisted
+from kernelpick.jit.backend import context_of
+from kernelpick.jit.device import INTERPRETER
+from kernelpick.models import load_models
+from kernelpick.variants.expr import Op, Value, op
+from kernelpick.variants.problem import Problem
+from kernelpick.variants.target import Target
+from kernelpick.variants.template import Variant
+
+
+class Predictor:
+    def __init__(self, space: Space, target: Target, *, interpreted: bool) -> None:
+        self._space, self._target, self._context = space, target, context_of(target)
+        self.models = [
+            each
+            for each in load_models(space.spec, target)
+            if interpreted or each.model.origin.get("device") != INTERPRETER
+        ]
+        self._selectors: dict[object, Selector] = {}
+
+    @cached_property
+    def variants(self) -> list[Variant]:
+        return list(self._space.spec.expand(self._context))
+
+    def covers(self, values: Mapping[str, Value]) -> bool:
+        return any(model.covers(self.problem(values)) for model in self.models)
+
+    def problem(self, values: Mapping[str, Value]) -> Problem:
+        return Problem(
+            self._space.spec.signature, {f"problem.{name}": value for name, value in values.items()}
+        )
+
+    def ranked(
+        self, values: Mapping[str, Value], wishes: Wishes, *, partial: bool = False
+    ) -> Iterator[Variant]:
+        """Best first. A `partial` problem is not out of a model's range for what it leaves unsaid."""
+        return self.selector(values, partial=partial).candidates(self.problem(values), wishes)
+
+    def selector(self, values: Mapping[str, Value], *, partial: bool = False) -> Selector:
+        sizes = tuple(name for name, value in values.items() if type(value) is int)
+        given = frozenset(f"problem.{name}" for name in values) if partial else None
+        if (sizes, given) not in self._selectors:
+            models = self.models if given is None else [self._excusing(each, given) for each in self.models]
+            spec, scorers = self._space.for_sizes(sizes), settings.cache_dir() / "scorer"
+            self._selectors[sizes, given] = Selector(spec, self._target, self._context, models, scorers)
+        return self._selectors[sizes, given]
+
+    def _excusing(self, each: Shortlisted, given: frozenset[str]) -> Shortlisted:
+        tests = each.model.in_range.args if isinstance(each.model.in_range, Op) else ()
+        in_range = op("and", True, *(test for test in tests if test.refs <= given))
+        return Shortlisted(replace(each.model, in_range=in_range), self._space.spec, self._context)

@@ -1,0 +1,162 @@
+"""A decorated kernel's choices as an engine, so that they are filtered and ranked like any other's."""
+
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+from uuid import NAMESPACE_URL, UUID, uuid5
+
+import triton
+
+from kernelpick.decorated.call import plain, symbols_of
+from kernelpick.heuristics.guess import guess_workload
+from kernelpick.variants.descriptors.files import Place
+from kernelpick.variants.descriptors.scope import CONTEXT, Scope
+from kernelpick.variants.dispatch import Schedule
+from kernelpick.variants.engine import EngineSpec, Pack
+from kernelpick.variants.errors import InputError, suggest
+from kernelpick.variants.expr import Env, Value
+from kernelpick.variants.fields import Field, FieldType
+from kernelpick.variants.matcher import ExprMatcher, Matcher
+from kernelpick.variants.problem import Problem, Signature
+from kernelpick.variants.target import Target
+from kernelpick.variants.template import Template, Variant, resolve_space
+from kernelpick.variants.workload import Workload
+
+CONFIG_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+OPTIONS = (*CONFIG_OPTIONS, "waves_per_eu", "matrix_instr_nonkdim", "kpack", "enable_fp_fusion")
+
+_TYPES: dict[type, FieldType] = {bool: "bool", int: "int", float: "float"}
+_TYPICAL_SIZE = 1024
+
+
+class Choice(NamedTuple):
+    variant: Variant
+    config: Any  # the triton.Config
+    kwargs: Mapping[str, Any]  # that it adds to a launch
+
+
+@dataclass(frozen=True)
+class _CallersDispatch:
+    """The grid and arguments come with each call, so what a launch does can only be guessed."""
+
+    workload: Workload = ()
+
+    def limits(self, target: Target) -> Sequence[Matcher]:
+        return []
+
+    def schedule(self, variant: Variant, problem: Problem, context: Env) -> Schedule:
+        raise InputError("a decorated kernel takes its arguments from a call, so only a call can compile it")
+
+
+class Space:
+    def __init__(
+        self,
+        function: Any,
+        enum: Mapping[str, Sequence[Any]],
+        grid_variants: Sequence[Mapping[str, Any]] | None,
+        constraints: Sequence[str] = (),
+        template_id: UUID | None = None,
+    ) -> None:
+        """Fields take their types from their values. One that some entries lack is null there."""
+        name, params = name_of(function), list(inspect.signature(function).parameters)
+        entries = grid_variants or [{}]
+        names = list(dict.fromkeys([*enum, *(field for entry in entries for field in entry)]))
+        self._values = {
+            field: [*enum.get(field, ()), *(entry[field] for entry in entries if field in entry)]
+            for field in names
+        }
+        fields = {field: _field(field, values) for field, values in self._values.items()}
+        # What a stored value stands for, where it is the name of an object such as a dtype
+        self._objects = {
+            (field, _stored(fields[field], value)): value for field in names for value in self._values[field]
+        }
+        blocks, _ = resolve_space(
+            fields,
+            {},
+            {field: [_stored(fields[field], value) for value in values] for field, values in enum.items()},
+            [{field: _stored(fields[field], value) for field, value in entry.items()} for entry in entries],
+        )
+        symbols = {symbol: Field(symbol, "int") for symbol in symbols_of(params) if symbol not in fields}
+        scope = Scope(CONTEXT).with_prefix("kernel", fields).with_prefix("problem", symbols)
+        place = Place(Path(function.__code__.co_filename), f"{function.__name__}.constraints")
+        rules = [scope.read(source, place / index) for index, source in enumerate(constraints)]
+        matchers = [rule for rule in rules if any(ref.startswith("problem.") for ref in rule.refs)]
+        identity = template_id or uuid5(NAMESPACE_URL, name)
+        fixed = tuple(rule for rule in rules if rule not in matchers)
+        template = Template(identity, function.__name__, fields, blocks, {}, constraints=fixed)
+        pack = Pack(
+            name, (template,), tuple(ExprMatcher(str(rule), rule) for rule in matchers), _CallersDispatch()
+        )
+        self.spec = EngineSpec(identity, name, fields, Signature(symbols, {}), (pack,), place.file.parent)
+        self._choices: dict[Variant, Choice] = {}
+
+    @classmethod
+    def of_configs(cls, function: Any, configs: Sequence[Any]) -> "Space":
+        entries = [config.all_kwargs() for config in configs]
+        if all(entry.get("num_ctas") == 1 for entry in entries):
+            entries = [
+                {name: value for name, value in entry.items() if name != "num_ctas"} for entry in entries
+            ]
+        hooks = list(dict.fromkeys(config.pre_hook for config in configs))
+        if len(hooks) > 1:
+            entries = [
+                entry | {"pre_hook": hooks.index(c.pre_hook)}
+                for entry, c in zip(entries, configs, strict=True)
+            ]
+        space = cls(function, {}, entries)
+        (template,) = space.spec.templates
+        for block, config in reversed(list(zip(template.blocks, configs, strict=True))):
+            variant = Variant(template, {name: value for name, (value,) in block.items()})
+            space._choices[variant] = Choice(variant, config, config.all_kwargs())
+        return space
+
+    def choice(self, variant: Variant) -> Choice:
+        if variant not in self._choices:
+            values = {
+                name: self._objects[name, value]
+                for name, value in variant.metadata.items()
+                if (name, value) in self._objects and not (value is None and name in OPTIONS)
+            }
+            options = {name: values[name] for name in CONFIG_OPTIONS if name in values}
+            config = triton.Config({name: values[name] for name in values if name not in options}, **options)
+            self._choices.setdefault(variant, Choice(variant, config, values))
+        return self._choices[variant]
+
+    def for_sizes(self, sizes: Iterable[str]) -> EngineSpec:
+        """The engine for problems with these integers. Only their names are read, so all processes agree."""
+        workload = guess_workload({name: [_TYPICAL_SIZE] for name in sizes}, self._stored_values())
+        return replace(self.spec, packs=(replace(self.spec.packs[0], dispatch=_CallersDispatch(workload)),))
+
+    def _stored_values(self) -> dict[str, list[Value]]:
+        blocks = self.spec.templates[0].blocks
+        return {name: [value for block in blocks for value in block[name]] for name in self.spec.fields}
+
+
+def name_of(function: Any) -> str:
+    """A script's kernel goes by the script's name, as it would if that were imported."""
+    module = function.__module__
+    if module in ("__main__", "__mp_main__"):
+        module = Path(function.__code__.co_filename).stem
+    return f"{module}:{function.__qualname__}"
+
+
+def check_fields(function: Any, names: Iterable[str]) -> None:
+    known = [*inspect.signature(function).parameters, *OPTIONS]
+    for name in names:
+        if name not in known:
+            raise InputError(
+                f"{function.__name__} has no parameter or option {name!r}; {suggest(name, known)}"
+            )
+
+
+def _field(name: str, values: Sequence[Any]) -> Field:
+    kinds = {type(plain(value)) for value in values if value is not None}
+    kind = _TYPES.get(kinds.pop(), "string") if len(kinds) == 1 else "string"
+    return Field(name, kind, has_default=True, nullable=True)
+
+
+def _stored(field: Field, value: Any) -> Value:
+    stored = plain(value)
+    return stored if stored is None or field.type != "string" else str(stored)

@@ -1,0 +1,35 @@
+"""The short way to launch, which the interpreter never takes."""
+
+import pytest
+
+from kernelpick.decorated.runner import MOST_REMEMBERED
+from kernelpick.jit.worker import Worker
+
+
+@pytest.fixture(scope="module")
+def scene(tmp_path_factory):
+    worker = Worker({"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))})
+    yield lambda name: worker.call(f"recording_driver:{name}", timeout=300)
+    worker.close()
+
+
+def test_a_warm_launch_is_exact_about_specialisation_device_and_stream(scene):
+    same, binaries, through_triton = scene("warm_launches_match_tritons")
+    assert same == (True,) * 20
+    assert (binaries, through_triton) == (20, 10)  # only the second device's first calls
+
+
+def test_profilers_hooks_and_edited_globals_are_noticed(scene):
+    hook, error = scene("hooks_and_edited_globals_are_noticed")
+    assert hook == "hook"
+    assert "SCALE has changed" in error
+
+
+def test_ten_thousand_lengths_need_few_binaries_and_bounded_memory(scene):
+    launches, binaries, remembered = scene("many_lengths")
+    assert (launches, remembered) == (10_000, MOST_REMEMBERED)
+    assert binaries <= 4
+
+
+def test_sixteen_cold_threads_each_read_their_own_config(scene):
+    assert scene("threads_read_their_own_configs") == (64, 4096) * 8
