@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from kernelpick import __version__
-from kernelpick.cli import catalog, demo, models, sweep
+from kernelpick.cli import catalog, demo, models, programs, sweep
 from kernelpick.variants.errors import InputError, KernelpickError
 
 app = typer.Typer(
@@ -25,6 +25,8 @@ for command in (
     models.evaluate,
 ):
     app.command()(command)
+for program_command in (programs.tune, programs.run):
+    app.command(context_settings=programs.CONTEXT)(program_command)
 
 
 def _print_version(asked: bool) -> None:

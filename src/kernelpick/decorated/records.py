@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from kernelpick.cache.locks import file_lock
+from kernelpick.jit.device import INTERPRETER, interpreting
 from kernelpick.models import installed_path
 from kernelpick.variants.errors import InputError, KernelpickWarning, NewerFormatError
 from kernelpick.variants.expr import Value
@@ -25,9 +26,8 @@ from kernelpick.variants.target import Target
 Row: TypeAlias = Mapping[str, Value]
 
 FORMAT = 1
-INTERPRETER = "interpreter"
 TIMINGS, WINNERS = "timings", "winners"
-UNFILED = ".part"  # one process's own timings, until `tune` files them
+UNFILED, FILED = ".part", ".jsonl"  # a process writes its own timings, and `tune` then joins them
 UNTOUCHED_FILE = "KERNELPICK_UNTOUCHED_FILE"
 
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError)
@@ -50,8 +50,7 @@ class Records:
 
     def __init__(self, name: str, arch: str, device: str | None = None) -> None:
         self._name, self._arch = name, arch
-        interpreting = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
-        self._device = device or (INTERPRETER if interpreting else None)
+        self._device = device or (INTERPRETER if interpreting() else None)
         self._winners: dict[str, dict[str, dict[str, Row]]] = {}
 
     def add(
@@ -62,7 +61,7 @@ class Records:
         key: str,
         timings: Sequence[tuple[Row, float | None]],
     ) -> None:
-        stem = stem_of(self._arch, origin["kernels"], origin["device"])
+        stem = _stem_of(self._arch, origin["kernels"], origin["device"])
         file = self._folder(TIMINGS) / f"{stem}.{_WRITER}-{os.getpid()}{UNFILED}"
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -96,12 +95,13 @@ class Records:
 
     def _files(self, kind: str, kernels: str) -> list[Path]:
         with suppress(OSError):
-            files = sorted(self._folder(kind).glob(f"{stem_of(self._arch, kernels)}.*.*"))
-            return [file for file in files if is_interpreted(file) == (self._device == INTERPRETER)]
+            files = sorted(self._folder(kind).glob(f"{_stem_of(self._arch, kernels)}.*.*"))
+            interpreted = self._device == INTERPRETER
+            return [file for file in files if (_device_in(file) == INTERPRETER) == interpreted]
         return []
 
     def _is_own(self, file: Path) -> bool:
-        return file.name.split(".")[2] == stem_of(self._device or "")
+        return _device_in(file) == _stem_of(self._device or "")
 
 
 def problem_text(problem: Row) -> str:
@@ -128,12 +128,20 @@ def report_untouched(name: str, reason: str) -> None:
             out.write(json.dumps([name, reason]) + "\n")
 
 
-def stem_of(*parts: str) -> str:
+def read_untouched(file: Path) -> dict[str, str]:
+    reasons: dict[str, str] = {}
+    for line in sorted(file.read_bytes().splitlines()):
+        with suppress(ValueError):  # a process was killed as it wrote
+            reasons.setdefault(*json.loads(line))
+    return reasons
+
+
+def _stem_of(*parts: str) -> str:
     return ".".join(re.sub(r"\W+", "-", part, flags=re.ASCII) for part in parts)
 
 
-def is_interpreted(file: Path) -> bool:
-    return file.name.split(".")[2] == INTERPRETER
+def _device_in(file: Path) -> str:
+    return file.name.split(".")[2]
 
 
 def encode(records: Sequence[Record]) -> str:
@@ -169,14 +177,22 @@ def read_records(file: Path) -> list[Record]:
     return records
 
 
-def encode_winners(problems: Mapping[str, Row], keys: Mapping[str, Row]) -> str:
+def encode_winners(problems: Mapping[str, Row], keys: Mapping[str, Row], timings: str | None) -> str:
     variants = _numbered([*problems.values(), *keys.values()])
     tables = {
         name: {text: variants[problem_text(table[text])] for text in sorted(table)}
         for name, table in {"problems": problems, "keys": keys}.items()
     }
-    document = {"format": FORMAT, "variants": [json.loads(text) for text in variants], **tables}
-    return json.dumps(document, indent=1) + "\n"
+    rows = [json.loads(text) for text in variants]
+    return json.dumps({"format": FORMAT, "timings": timings, "variants": rows, **tables}, indent=1) + "\n"
+
+
+def timings_behind(winners: Path) -> str | None:
+    """The digest that `encode_winners` was given, if the file is whole."""
+    with suppress(*_DAMAGE):
+        digest = str(_parse(winners.read_bytes())["timings"])
+        return digest if _decode_winners(winners) else None
+    return None
 
 
 def _decode(line: bytes) -> list[Record]:

@@ -1,0 +1,151 @@
+"""The commands that run a user's program, unmodified, with its Triton autotuners choosing through us."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kernelpick import settings
+from kernelpick.cli.common import JsonOption, make_folder, print_json
+from kernelpick.variants.errors import InputError
+
+if TYPE_CHECKING:
+    from kernelpick.tuning.conclusions import Conclusion
+
+STARTUP = Path(__file__).parent / "startup"
+# Options after the program's name are the program's, with or without `--`.
+CONTEXT = {"allow_interspersed_args": False}
+
+Command = Annotated[
+    list[str] | None, typer.Argument(metavar="-- CMD...", help="The program, such as python train.py.")
+]
+ModelsOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The models' folder. Default: the usual one.")
+]
+
+
+def tune(
+    command: Command = None,
+    models: ModelsOption = None,
+    driver: Annotated[
+        str | None, typer.Option(metavar="FILE.py:FN", help="Call this with each row of --problems.")
+    ] = None,
+    problems: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A table of the driver's keyword arguments.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace models, even better ones.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Time a program's autotuned kernels at their live calls, and install models."""
+    if (driver is None) != (problems is None):
+        raise InputError("give --driver FILE.py:FN and --problems FILE together")
+    if not command and not driver:
+        raise InputError("name a program, as in `kernelpick tune -- python train.py`, or give --driver")
+    from kernelpick.decorated.records import most_problems
+
+    most_problems()
+    folder = models.absolute() if models else settings.model_dir()
+    with tempfile.TemporaryDirectory(prefix="kernelpick-") as scratch:
+        commands = [command] if command else []
+        if driver and problems:
+            from kernelpick.tuning.driver import driver_command
+
+            commands.append(driver_command(driver, problems, Path(scratch)))
+        make_folder(folder)
+        if not os.access(folder, os.W_OK):
+            raise InputError(f"cannot write in {folder}; choose another folder with --models")
+        status, untouched = _run_hooked(commands, folder, tuning=True, keep_stdout=as_json)
+
+    from kernelpick.tuning.conclusions import conclude
+
+    conclusions = conclude(folder, force=force)
+    if as_json:
+        kernels = [asdict(each) for each in conclusions]
+        print_json({"models": str(folder), "status": status, "kernels": kernels, "untouched": untouched})
+    elif conclusions or not status:
+        _print_conclusions(conclusions, folder)
+    raise typer.Exit(status or int(any(each.model == "failed" for each in conclusions)))
+
+
+def run(command: Command = None, models: ModelsOption = None) -> None:
+    """Run a program with its autotuned kernels picked by what `tune` learned."""
+    if not command:
+        raise InputError("name a program, as in `kernelpick run -- python train.py`")
+    if models and not models.is_dir():
+        raise InputError(f"{models} is not a folder; `kernelpick tune --models {models}` makes it")
+    status, _ = _run_hooked([command], models.absolute() if models else settings.model_dir(), tuning=False)
+    raise typer.Exit(status)
+
+
+def _print_conclusions(conclusions: Sequence[Conclusion], folder: Path) -> None:
+    for each in conclusions:
+        print(f"{each.kernel} on {each.device}: {each.problems} problem(s), {each.new} new; {each.summary}.")
+    if conclusions:
+        print(f"The results are in {folder}.")
+    else:
+        print("Nothing new: the program called no autotuned kernel on a problem that was yet to be timed.")
+
+
+def _run_hooked(
+    commands: Sequence[Sequence[str]], folder: Path, *, tuning: bool, keep_stdout: bool = False
+) -> tuple[int, dict[str, str]]:
+    """Run the commands until one fails. Returns its status, and why each kernel left to Triton was."""
+    from kernelpick.decorated.records import UNTOUCHED_FILE, read_untouched
+
+    status = 0
+    with tempfile.NamedTemporaryFile(prefix="kernelpick-") as report:
+        env = os.environ | {
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")])),
+            "KERNELPICK_MODEL_DIR": str(folder),
+            "KERNELPICK_TUNE": str(int(tuning)),
+            UNTOUCHED_FILE: report.name,
+        }
+        for command in commands:
+            status = status or _wait_for(command, env, stdout=2 if keep_stdout else None)
+        untouched = read_untouched(Path(report.name))
+    for name, reason in untouched.items():
+        print(f"kernelpick left {name} to Triton: {reason}", file=sys.stderr)
+    return status, untouched
+
+
+def _wait_for(command: Sequence[str], env: Mapping[str, str], stdout: int | None) -> int:
+    """The program's exit status, as a shell would give it."""
+    try:
+        program = subprocess.Popen(command, env=env, stdout=stdout, close_fds=False)
+    except OSError as error:
+        hint = f"try `python {command[0]}`" if command[0].endswith(".py") else "check its name and PATH"
+        raise InputError(f"cannot run {command[0]}: {error.strerror}; {hint}") from None
+    with _signals_passed_to(program):
+        status = program.wait()
+    return status if status >= 0 else 128 - status
+
+
+@contextmanager
+def _signals_passed_to(program: subprocess.Popen[bytes]) -> Iterator[None]:
+    def pass_on(number: int, frame: object) -> None:
+        # A terminal sends Ctrl-C to the program too, and a second would cut its clean-up short.
+        if number != signal.SIGINT or not _in_foreground():
+            program.send_signal(number)
+
+    before = {each: signal.signal(each, pass_on) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    try:
+        yield
+    finally:
+        for each, handler in before.items():
+            signal.signal(each, handler)
+
+
+def _in_foreground() -> bool:
+    with suppress(OSError), Path("/dev/tty").open("rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
