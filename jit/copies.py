@@ -20,7 +20,7 @@ def copy_arguments(arguments: Any, device: torch.device) -> Any:
     """
     copies: dict[int, torch.UntypedStorage] = {}
     for address, storage in _storages(arguments, device).items():
-        copies[address] = storage.clone()
+        copies[address] = storage.clone()  # type: ignore[no-untyped-call]
         if storage.nbytes() and (copies[address].data_ptr() - address) % POINTER_ALIGNMENT:
             raise NotCopyableError("a tensor's storage is not aligned as torch's own are")
 

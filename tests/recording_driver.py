@@ -24,7 +24,7 @@ class Driver:
     def __init__(self):
         self.device, self.stream, self.launches = 0, 0, []
         self.utils = SimpleNamespace(
-            load_binary=lambda name, code, shared, device: (1, (device, hash(code)), 0, 0, 1024),
+            load_binary=lambda name, code, shared, device: (1, object(), 0, 0, 1024),
             unload_module=lambda module: None,
             get_device_properties=lambda device: {"max_shared_mem": 65536},
         )
@@ -57,6 +57,7 @@ class Huge(torch.Tensor):
 def install():
     os.environ["KERNELPICK_MODE"] = "predict"
     driver = Driver()
+    scale.device_caches.clear()
     triton.runtime.driver.set_active(driver)
     runner.device_of = lambda handle: Device(handle, "recorder", find_target("gfx942"), "", int)
     runner.is_capturing = lambda interpreted: False

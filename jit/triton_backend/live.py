@@ -89,7 +89,7 @@ class LiveKernel:
             return None
         names, runtime, debug = self.names, knobs.runtime, knobs.runtime.debug
         own = [(place, config[name]) for place, name in enumerate(names) if name in config]
-        watched = [(scope, name, value) for (name, _), (value, scope) in jit.used_global_vals.items()]
+        watched = [(scope, name, scope[name]) for (name, _), (_, scope) in jit.used_global_vals.items()]
         run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
         stream, device = driver.active.get_current_stream, self.device_index()
 

@@ -151,6 +151,8 @@ def template(
 class _Template(Kernel):
     """Its configs are made when they are asked for, since a space may be large."""
 
+    _shown: Sequence[Any]
+
     @property
     def configs(self) -> Sequence[Any]:
         if not self._shown and (space := self.__dict__.get("_template")):
@@ -163,7 +165,7 @@ class _Template(Kernel):
 
     @configs.setter
     def configs(self, configs: Sequence[Any]) -> None:
-        self._shown: Sequence[Any] = configs if "_template" in self.__dict__ else []
+        self._shown = configs if "_template" in self.__dict__ else []
 
 
 def _live(fn: Any) -> LiveKernel:

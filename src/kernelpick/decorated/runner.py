@@ -34,6 +34,7 @@ class Runner:
         self._chosen = threading.local()
         self._latest: Any = None
         self._guard = threading.RLock()
+        self._space: Space | None
         self._reset()
 
     @property
@@ -83,7 +84,7 @@ class Runner:
             return self._choosers[space, index]
 
     def _reset(self) -> None:
-        self._configs = None if self._template else self._autotuner.configs
+        self._configs: Any = None if self._template else self._autotuner.configs
         self._space = self._template
         self._bind: Bind | None = None
         self._reads_sizes = False

@@ -16,7 +16,7 @@ from kernelpick.variants.descriptors.scope import CONTEXT, Scope
 from kernelpick.variants.dispatch import Schedule
 from kernelpick.variants.engine import EngineSpec, Pack
 from kernelpick.variants.errors import InputError, suggest
-from kernelpick.variants.expr import Env, Value
+from kernelpick.variants.expr import Env, Expr, Lit, Value
 from kernelpick.variants.fields import Field, FieldType
 from kernelpick.variants.matcher import ExprMatcher, Matcher
 from kernelpick.variants.problem import Problem, Signature
@@ -42,6 +42,7 @@ class _CallersDispatch:
     """The grid and arguments come with each call, so what a launch does can only be guessed."""
 
     workload: Workload = ()
+    workspace: Expr = Lit(0)
 
     def limits(self, target: Target) -> Sequence[Matcher]:
         return []
