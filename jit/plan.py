@@ -1,5 +1,6 @@
 """Plans: a variant, compiled and bound to a problem."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,24 +8,31 @@ import torch
 
 from kernelpick.jit.backend import Binary, Request
 from kernelpick.jit.device import Device
-from kernelpick.jit.launcher import make_launcher, torch_dtype
+from kernelpick.jit.launcher import Launcher, make_launcher, torch_dtype
 from kernelpick.jit.program import Program
+from kernelpick.jit.stored_plan import store
 from kernelpick.jit.tensors import arrange, check_tensor
 from kernelpick.variants.dtypes import DTYPES
+from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE, Layout
+
+_interpreter = threading.Lock()  # it patches Triton's language for as long as a kernel runs
 
 
 class Plan:
     """Call it to launch with checks, or use `launch` for none. It may be shared between threads."""
 
-    def __init__(self, program: Program, binaries: Mapping[Request, Binary], device: Device) -> None:
+    def __init__(
+        self, engine: EngineSpec, program: Program, binaries: Mapping[Request, Binary], device: Device
+    ) -> None:
         self.variant = program.variant
         self.problem = program.problem
         self.workspace_bytes = program.workspace_bytes
-        self._device = device
+        self._engine, self._program, self._device = engine, program, device
         self._signature = signature = program.problem.signature
-        self._launcher = make_launcher(program.steps, list(signature.tensors), binaries, device)
+        launcher = make_launcher(program.steps, list(signature.tensors), binaries, device)
+        self._launcher = _one_at_a_time(launcher) if device.interpreted else launcher
         self._amd = program.target.vendor == "amd"
         self._switches = not device.interpreted and torch.cuda.device_count() > 1
         layouts = program.problem.layouts
@@ -56,6 +64,10 @@ class Plan:
         if workspace is not None:
             self._check_workspace(workspace)
         return self._run(tensors, workspace)
+
+    def to_json(self) -> dict[str, Any]:
+        """What `Engine.load_plan` needs to make this plan again, ready for `json.dump`."""
+        return store(self._engine, self._program)
 
     def _run(self, tensors: list[Any], workspace: torch.Tensor | None) -> Any:
         """Allocate what is missing and launch, for a caller that knows that the given tensors fit."""
@@ -131,6 +143,14 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan {self.variant} for {self.problem} on {self._device.name}>"
+
+
+def _one_at_a_time(launcher: Launcher) -> Launcher:
+    def launch(tensors: Sequence[Any], workspace: Any) -> None:
+        with _interpreter:
+            launcher(tensors, workspace)
+
+    return launch
 
 
 def _same_steps(strides: Sequence[int], layout: Layout) -> bool:

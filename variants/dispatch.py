@@ -48,6 +48,10 @@ class Dispatch(Protocol):
     @property
     def workload(self) -> Workload: ...
 
+    @property
+    def workspace(self) -> Expr:
+        """The `workspace_bytes` of a variant's schedule."""
+
     def limits(self, target: Target) -> Sequence[Matcher]:
         """The hardware's limits that can be checked without compiling."""
 
@@ -58,6 +62,13 @@ class Dispatch(Protocol):
 class Intermediate:
     spec: TensorSpec
     when: Expr
+
+    @property
+    def nbytes(self) -> Expr:
+        width: Expr = Lit(max(dtype.size for dtype in DTYPES.values()))
+        for name, dtype in DTYPES.items():
+            width = op("if", op("==", self.spec.dtype, name), dtype.size, width)
+        return op("*", width, *self.spec.shape)
 
 
 @dataclass(frozen=True)
@@ -95,6 +106,14 @@ class ExprDispatch:
     @cached_property
     def workload(self) -> Workload:
         return tuple(launch.work for launch in self.launches)
+
+    @cached_property
+    def workspace(self) -> Expr:
+        size: Expr = Lit(0)
+        for each in self.intermediates:
+            offset = op("ceil_div", size, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+            size = op("if", each.when, offset + each.nbytes, size)
+        return size
 
     def limits(self, target: Target) -> Sequence[Matcher]:
         threads, grids = [], []

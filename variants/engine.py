@@ -61,6 +61,14 @@ class EngineSpec:
             for work in pack.dispatch.workload
         )
 
+    @cached_property
+    def workspace(self) -> Expr:
+        """The bytes that a variant needs for a problem."""
+        size = self.packs[0].dispatch.workspace
+        for pack in self.packs[1:]:
+            size = op("if", pack.holds, pack.dispatch.workspace, size)
+        return size
+
     def expand(self, context: Env) -> Catalog:
         return Catalog.expand(self.templates, context)
 

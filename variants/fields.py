@@ -31,6 +31,8 @@ class Field:
     has_default: bool = False
     nullable: bool = False
     minimum: int | None = None
+    changes_sum_order: bool = False  # of a field: batch-invariant mode holds it
+    batch: bool = False  # of a symbol: it counts rows whose results do not depend on each other
 
     def normalise(self, value: object) -> Value:
         """The value in this field's type, or an InputError."""

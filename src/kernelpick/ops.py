@@ -1,5 +1,8 @@
 """torch's operations, on the shipped engines. None of them ever benchmarks."""
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +25,9 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
         raise
     if not flat:
         return _batched_linear(x, weight, bias)
+    if torch.compiler.is_compiling():
+        traced: torch.Tensor = _opaque_linear(x, weight, bias)
+        return traced
     run: Any = _Linear.apply if tracked and torch.is_grad_enabled() else engine("gemm")
     out: torch.Tensor = run(x, weight, bias)
     return out
@@ -35,8 +41,9 @@ def _batched_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | 
     batch, features = x.shape[:-1], weight.shape[:-1]
     if bias is not None and bias.dim() == len(features) == 0:
         bias = bias.unsqueeze(0)
-    rows, k = x.reshape(batch.numel(), x.shape[-1]), x.shape[-1]
-    return linear(rows, weight.reshape(features.numel(), k), bias).view(batch + features)
+    # Not `Size.numel`, which would fix a dynamic size at its first value.
+    rows, k = x.reshape(math.prod(batch), x.shape[-1]), x.shape[-1]
+    return linear(rows, weight.reshape(math.prod(features), k), bias).view(batch + features)
 
 
 class _Linear(torch.autograd.Function):
@@ -47,10 +54,36 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, weight), (grad,) = ctx.saved_tensors, grads
-        for_x, for_weight, for_bias = ctx.needs_input_grad
-        return (
-            linear(grad, weight.T) if for_x else None,
-            linear(grad.T, x.T) if for_weight else None,
-            grad.sum(0) if for_bias else None,
-        )
+        return _gradients(linear, ctx, *grads)
+
+
+def _gradients(
+    product: Callable[..., torch.Tensor], ctx: Any, grad: torch.Tensor
+) -> tuple[torch.Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    for_x, for_weight, for_bias = ctx.needs_input_grad
+    return (
+        product(grad, weight.T, None) if for_x else None,
+        product(grad.T, x.T, None) if for_weight else None,
+        grad.sum(0) if for_bias else None,
+    )
+
+
+# torch.compile cannot see into a custom operator, so each call of the graph gets its own pick. Eager calls go
+# round it, to save its dispatch.
+@torch.library.custom_op("kernelpick::linear", mutates_args=())
+def _opaque_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    out: torch.Tensor = engine("gemm")(x, weight, bias)
+    return out
+
+
+@_opaque_linear.register_fake
+def _empty_output(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0])
+
+
+def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+
+
+_opaque_linear.register_autograd(partial(_gradients, _opaque_linear), setup_context=_save_operands)

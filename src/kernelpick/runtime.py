@@ -17,7 +17,9 @@ from kernelpick.jit.backend import CompileError, context_of
 from kernelpick.jit.device import Device, current_device, device_of
 from kernelpick.jit.program import Program, lower
 from kernelpick.jit.tensors import arrange, layouts_of
+from kernelpick.logs import log, log_pick, show_if_asked
 from kernelpick.models import load_models, staleness
+from kernelpick.pins import pinned
 from kernelpick.rejections import rejected_variants
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError
@@ -33,7 +35,6 @@ MOST_PLANS = 4096  # kept for calls that come without one
 MOST_FAILURES = 24  # in a row; more than that is a fault of the kernel, not of its variants
 
 T = TypeVar("T")
-log = logging.getLogger("kernelpick")
 
 
 class Build(NamedTuple):
@@ -51,6 +52,8 @@ class Engine:
     - `variant`: a Variant or its id. Exactly that one is used, or it is an error.
     - `knobs`: field values that the pick must have.
     - `ranker`: `ranker(problem, variants)` returns the admitted variants in the order to try them.
+    - `max_workspace`: the most bytes of workspace that the pick may need.
+    - `batch_invariant`: whether to hold the fields that would make a row's result depend on its batch.
     """
 
     def __init__(self, spec: EngineSpec) -> None:
@@ -58,8 +61,30 @@ class Engine:
         self._spec = spec
         self._only_fields = spec.fields.keys() - spec.signature.symbols.keys() - spec.signature.tensors.keys()
         self._selectors: dict[Target, Selector] = {}
-        self._plans: dict[Hashable, Plan] = {}
         self._guard = threading.Lock()
+        self.configure()
+        show_if_asked()
+
+    def configure(
+        self,
+        *,
+        variant: Variant | str | None = None,
+        knobs: Mapping[str, object] | None = None,
+        max_workspace: int | None = None,
+        batch_invariant: bool | None = None,
+    ) -> None:
+        """Set these for every later call that does not give its own, those of `kernelpick.ops` included.
+
+        What is left out is read from the environment, so `configure()` undoes an earlier call.
+        """
+        environment = pinned(self._spec)._replace(
+            max_workspace=settings.max_workspace(),
+            batch_invariant=settings.switch("KERNELPICK_BATCH_INVARIANT"),
+        )
+        wishes = Wishes(variant, knobs, None, (), max_workspace, batch_invariant).over(environment)
+        self._defaults = wishes._replace(knobs=wishes.knob_values(self._spec))
+        # A new dict, so that a plan which another thread is still making goes into the old one.
+        self._plans: dict[Hashable, Plan] = {}
 
     def variants(self, target: str | None = None) -> Sequence[Variant]:
         """Every variant, or those for one target."""
@@ -74,11 +99,19 @@ class Engine:
         variant: Variant | str | None = None,
         knobs: Mapping[str, object] | None = None,
         ranker: Reorder | None = None,
+        max_workspace: int | None = None,
+        batch_invariant: bool | None = None,
         **named: Any,
     ) -> Variant:
         """The variant expected to be fastest. Nothing is compiled or run, and no GPU is needed."""
         problem, device = self._problem(tensors, named)
-        return self._selector(_target(target, device)).pick(problem, Wishes(variant, knobs, ranker))
+        selector, wishes = self._selector(_target(target, device)), self._defaults
+        if (variant, knobs, ranker, max_workspace, batch_invariant) != (None,) * 5:
+            wishes = Wishes(variant, knobs, ranker, (), max_workspace, batch_invariant).over(wishes)
+        picked = selector.pick(problem, wishes)
+        if log.isEnabledFor(logging.DEBUG):
+            log_pick(self.name, problem, picked, selector.source(problem, wishes, picked))
+        return picked
 
     def explain(
         self,
@@ -86,11 +119,14 @@ class Engine:
         target: str | None = None,
         variant: Variant | str | None = None,
         knobs: Mapping[str, object] | None = None,
+        max_workspace: int | None = None,
+        batch_invariant: bool | None = None,
         **named: Any,
     ) -> Explanation:
         """Why `pick` gives what it gives."""
         problem, device = self._problem(tensors, named)
-        return self._explain(problem, _target(target, device), Wishes(variant, knobs))
+        wishes = Wishes(variant, knobs, None, (), max_workspace, batch_invariant)
+        return self._explain(problem, _target(target, device), wishes)
 
     def plan(
         self,
@@ -98,16 +134,22 @@ class Engine:
         variant: Variant | str | None = None,
         knobs: Mapping[str, object] | None = None,
         ranker: Reorder | None = None,
+        max_workspace: int | None = None,
+        batch_invariant: bool | None = None,
         **named: Any,
     ) -> Plan:
         """Pick, compile and load once, for the tensors' GPU or else the current one."""
         problem, handle = self._problem(tensors, named)
-        device = device_of(handle) if handle else current_device()
-        if device is None:
-            raise InputError("a plan needs a GPU, and there is none; `kernelpick compile` works without one")
-        return self._first_that_builds(
-            problem, device.target, Wishes(variant, knobs, ranker), lambda program, _: _load(program, device)
-        )
+        wishes = Wishes(variant, knobs, ranker, (), max_workspace, batch_invariant)
+        return self._plan(problem, _device(handle), wishes)
+
+    def load_plan(self, stored: Mapping[str, Any]) -> Plan:
+        """The plan whose `to_json` gave this, on the current GPU. It has the same variant, or this raises."""
+        from kernelpick.jit.stored_plan import restore
+
+        device = _device(None)
+        problem, variant = restore(self._spec, stored, device.target)
+        return self._plan(problem, device, Wishes(variant))
 
     def __call__(self, *tensors: Any, **named: Any) -> Any:
         """Launch the best variant on these tensors, and return what it wrote. Other symbols go by name."""
@@ -121,19 +163,26 @@ class Engine:
         except (AttributeError, RuntimeError, NotImplementedError):
             layouts_of(self._spec.signature, arranged)  # words the error
             raise
-        plan = self._plans.get(key)
+        plans = self._plans
+        plan = plans.get(key)
         if plan is None:
             plan = self.plan(*arranged, **values)
             with self._guard:
-                if len(self._plans) >= MOST_PLANS:
-                    del self._plans[next(iter(self._plans))]
-                self._plans[key] = plan
+                if len(plans) >= MOST_PLANS:
+                    del plans[next(iter(plans))]
+                plans[key] = plan
         return plan._run(arranged, None)
 
     def __repr__(self) -> str:
         return f"<Engine {self.name}>"
 
+    def _plan(self, problem: Problem, device: Device, wishes: Wishes) -> Plan:
+        return self._first_that_builds(
+            problem, device.target, wishes, lambda program, _: _load(self._spec, program, device)
+        )
+
     def _explain(self, problem: Problem, target: Target, wishes: Wishes) -> Explanation:
+        wishes = wishes.over(self._defaults)
         return self._selector(target).explain(problem, wishes, lambda model: staleness(self._spec, model))
 
     def _build(self, problem: Problem, target: Target, wishes: Wishes) -> Build:
@@ -152,14 +201,16 @@ class Engine:
         build: Callable[[Program, Sequence[tuple[Variant, str]]], T],
     ) -> T:
         failures: list[tuple[Variant, str]] = []
-        for variant in itertools.islice(self._selector(target).candidates(problem, wishes), MOST_FAILURES):
+        selector, wishes = self._selector(target), wishes.over(self._defaults)
+        for variant in itertools.islice(selector.candidates(problem, wishes), MOST_FAILURES):
             try:
                 result = build(lower(self._spec, variant, problem, target), failures)
             except CompileError as error:
                 log.info("%s: passing over %s: %s", self.name, variant, error)
                 failures.append((variant, str(error)))
             else:
-                log.debug("%s: %s runs %s (%s)", self.name, problem, variant.id, variant)
+                if log.isEnabledFor(logging.DEBUG):
+                    log_pick(self.name, problem, variant, selector.source(problem, wishes, variant))
                 return result
         variant, reason = failures[0]
         tried = "the only candidate" if len(failures) == 1 else f"the {len(failures)} best variants"
@@ -217,12 +268,19 @@ def _compile(program: Program) -> list[Compiled]:
     return [compiler.get(step.request, program.target) for step in program.steps]
 
 
-def _load(program: Program, device: Device) -> Plan:
+def _load(spec: EngineSpec, program: Program, device: Device) -> Plan:
     from kernelpick.jit.plan import Plan
 
     compiled = [] if device.interpreted else _compile(program)
     binaries = {step.request: each.binary for step, each in zip(program.steps, compiled, strict=False)}
-    return Plan(program, binaries, device)
+    return Plan(spec, program, binaries, device)
+
+
+def _device(handle: Any) -> Device:
+    device = device_of(handle) if handle else current_device()
+    if device is None:
+        raise InputError("a plan needs a GPU, and there is none; `kernelpick compile` works without one")
+    return device
 
 
 def _target(name: str | None, handle: Any) -> Target:

@@ -2,9 +2,13 @@
 
 import math
 import os
+import re
 from pathlib import Path
 
 from kernelpick.variants.errors import InputError
+
+_UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_SWITCH = {"": False, "0": False, "false": False, "1": True, "true": True}
 
 
 def cache_dir() -> Path:
@@ -30,3 +34,22 @@ def compile_timeout() -> float:
             f"KERNELPICK_COMPILE_TIMEOUT is {text!r}; set it to a number of seconds, up to 86400"
         )
     return seconds
+
+
+def max_workspace() -> int | None:
+    text = os.environ.get("KERNELPICK_MAX_WORKSPACE", "").strip()
+    if not text:
+        return None
+    match = re.fullmatch(r"([0-9]{1,18}) ?(|KiB|MiB|GiB)", text)
+    if not match:
+        raise InputError(
+            f"KERNELPICK_MAX_WORKSPACE is {text!r}; set it to a number of bytes, such as 0, 65536 or 32MiB"
+        )
+    return int(match[1]) * _UNITS[match[2]]
+
+
+def switch(name: str) -> bool:
+    text = os.environ.get(name, "").strip()
+    if text.lower() not in _SWITCH:
+        raise InputError(f"{name} is {text!r}; set it to 1 or 0")
+    return _SWITCH[text.lower()]

@@ -13,7 +13,8 @@ from kernelpick.variants.problem import Signature, TensorSpec
 from kernelpick.variants.template import TEMPLATE
 
 NAMESPACES = ("kernel", "problem", "device", "compiler", "compiled")
-_KEYWORDS = ("target", "variant", "knobs", "ranker", "workspace")  # of the calls that take a problem
+# Of the calls that take a problem.
+_KEYWORDS = ("target", "variant", "knobs", "ranker", "workspace", "max_workspace", "batch_invariant")
 
 
 def check_names(names: Iterable[str], place: Place, taken: Iterable[str] = ()) -> None:
@@ -28,7 +29,8 @@ def build_fields(entries: Sequence[FieldEntry], place: Place) -> dict[str, Field
     check_names((entry.name for entry in entries), place, [TEMPLATE])
     fields = {}
     for index, entry in enumerate(entries):
-        field = Field(entry.name, entry.type, nullable=entry.nullable, minimum=entry.minimum)
+        traits = entry.model_dump(include={"nullable", "minimum", "changes_sum_order", "batch"})
+        field = Field(entry.name, entry.type, **traits)
         if entry.enum:
             with (place / index / "enum").blamed():
                 field = replace(field, enum=tuple(dict.fromkeys(map(field.normalise, entry.enum))))

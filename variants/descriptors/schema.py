@@ -66,9 +66,23 @@ class FieldEntry(Part):
     minimum: int | None = None
 
 
+class KernelFieldEntry(FieldEntry):
+    changes_sum_order: bool = False
+
+
+class SymbolEntry(FieldEntry):
+    batch: bool = False
+
+    @model_validator(mode="after")
+    def _batch_is_a_size(self) -> Self:
+        if self.batch and self.type != "int":
+            raise ValueError("only a symbol of type 'int' can be a batch")
+        return self
+
+
 class Kmd(Descriptor):
     revision: str = "1.0"
-    fields: list[FieldEntry]
+    fields: list[KernelFieldEntry]
 
 
 class KernelSource(Part):
@@ -165,7 +179,7 @@ class Ued(Descriptor):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+:[A-Za-z0-9_.-]+$")]
     revision: str = "1.0"
     metadata: Id
-    problem: list[FieldEntry] = []
+    problem: list[SymbolEntry] = []
     tensors: list[TensorEntry] = []
     host: Text | None = None
     knobs: list[str] = []

@@ -1,0 +1,136 @@
+"""The general way to a pick: rounds of candidates, each put through the rules and scored."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelpick.heuristics import prior
+from kernelpick.heuristics.explanation import Source
+from kernelpick.heuristics.ranking import Ranking, rank_candidates
+from kernelpick.heuristics.rules import Rules
+from kernelpick.heuristics.shortlisted import Shortlisted, in_tie_order
+from kernelpick.variants.catalog import MAX_POINTS, Catalog
+from kernelpick.variants.engine import EngineSpec
+from kernelpick.variants.errors import InputError, NoVariantError
+from kernelpick.variants.expr import Env, Expr
+from kernelpick.variants.matcher import Matcher
+from kernelpick.variants.problem import Problem
+from kernelpick.variants.target import Target
+from kernelpick.variants.template import Variant
+
+
+class Round(NamedTuple):
+    source: Source
+    model: Shortlisted | None
+    shortlisted: bool  # the candidates were the model's shortlist, not the catalog
+    removed: Counter[str]
+    admitted: Catalog
+    order: NDArray[np.intp]
+    scores: NDArray[np.float64]
+
+    def ranked(self) -> Iterator[tuple[Variant, float]]:
+        """Best first; among equals, higher priority and then lower id."""
+        scores = np.nan_to_num(self.scores, nan=-np.inf)
+        for score, rows in itertools.groupby(self.order, scores.__getitem__):
+            yield from ((variant, float(score) + 0.0) for variant in in_tie_order(self.admitted[list(rows)]))
+
+
+class Rounds:
+    """An engine's candidates, rules and models on one target."""
+
+    def __init__(
+        self,
+        engine: EngineSpec,
+        target: Target,
+        context: Env,
+        models: Sequence[Shortlisted],
+        rejected: Sequence[Variant],
+    ) -> None:
+        self.engine, self.target, self.context, self.models = engine, target, context, models
+        faulty = itertools.chain(rejected, *(each.rejected for each in models))
+        self.rules = Rules(engine, target, list(dict.fromkeys(faulty)))
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        return self.engine.expand(self.context)
+
+    @property
+    def listable(self) -> bool:
+        return sum(template.points for template in self.engine.templates) <= MAX_POINTS
+
+    @cached_property
+    def seconds(self) -> Expr:
+        """The prior's estimate."""
+        return prior.estimate(self.engine.workload, self.target)
+
+    def open(self, problem: Problem, extra: Sequence[Matcher], fewest: int = 1) -> Iterator[Round]:
+        """The shortlists of which `fewest` variants pass, and then the catalog.
+
+        Each round has at least one variant. If there is none at all, this raises and says why.
+        """
+        env = {**self.context, **problem.env}
+        covering = [model for model in self.models if model.covers(problem)]
+        tries: list[tuple[Shortlisted | None, bool]] = [(model, True) for model in covering]
+        model = next(iter(covering or self.models), None)
+        tries.append((model, model is not None and not self.listable))
+        any_found = False
+        for model, shortlisted in tries:
+            candidates = model.catalog if model and shortlisted else self.catalog
+            passed, removed = self.rules.apply(candidates, env, extra)
+            if passed.sum() >= (fewest if shortlisted and self.listable else 1):
+                any_found = True
+                admitted = candidates[passed]
+                ranking = self._rank(model, admitted, env, favour_shortlist=not covering or shortlisted)
+                source = self.source(model)
+                yield Round(source, model, shortlisted, removed, admitted, ranking.order, ranking.scores)
+        if not any_found:
+            reasons = [f"{count} by the rule '{rule}'" for rule, count in removed.items() if count]
+            cause = f"of {len(candidates)} variants, these were removed: {'; '.join(reasons)}"
+            raise NoVariantError(
+                f"no variant of {self.engine.name} can run {problem} on {self.target}: "
+                + (cause if reasons else "the templates' constraints leave none")
+            )
+
+    def pinned(self, pin: Variant | str, problem: Problem, extra: Sequence[Matcher]) -> Round:
+        """The round of this variant alone, or an error."""
+        if isinstance(pin, Variant):
+            variant = self.engine.find(pin.row, self.context)
+        else:
+            variant = self._by_id.get(str(pin).strip().lower())
+        if variant is None:
+            shown = pin.id if isinstance(pin, Variant) else pin
+            raise InputError(
+                f"{self.engine.name} has no variant {shown} for {self.target}; `expand` lists them"
+            )
+        alone = Catalog.of(self.engine.templates, [variant])
+        passed, removed = self.rules.apply(alone, {**self.context, **problem.env}, extra)
+        if not passed[0]:
+            rule = removed.most_common(1)[0][0]
+            raise NoVariantError(
+                f"the pinned variant {variant} cannot run {problem}: it breaks the rule '{rule}'"
+            )
+        return Round("pin", None, False, removed, alone, np.zeros(1, dtype=np.intp), np.zeros(1))
+
+    def source(self, model: Shortlisted | None) -> Source:
+        if model is None:
+            return "prior"
+        theirs, ours = model.model.target, self.target
+        return "model" if (theirs.product, theirs.cu_count) == (ours.product, ours.cu_count) else "borrowed"
+
+    def _rank(
+        self, model: Shortlisted | None, admitted: Catalog, env: Env, favour_shortlist: bool
+    ) -> Ranking:
+        places = admitted.places_in(model.variants if model else [])
+        columns = {**env, **admitted.columns(), **(model.facts(places) if model else {})}
+        return rank_candidates(
+            model.model if model else None, self.seconds, columns, (places >= 0) & favour_shortlist
+        )
+
+    @cached_property
+    def _by_id(self) -> dict[str, Variant]:
+        return {variant.id: variant for variant in self.catalog}

@@ -1,0 +1,79 @@
+"""What a caller asks of a pick, and the rules that this amounts to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from kernelpick.heuristics.rules import has_value
+from kernelpick.variants.engine import EngineSpec
+from kernelpick.variants.errors import InputError, suggest
+from kernelpick.variants.expr import Value, op
+from kernelpick.variants.fields import Field
+from kernelpick.variants.matcher import ExprMatcher, Matcher
+from kernelpick.variants.template import Variant
+
+Reorder: TypeAlias = Callable[[Mapping[str, Value], Sequence[Variant]], Sequence[Variant]]
+
+MAX_WORKSPACE = Field("max_workspace", "int", minimum=0)
+BATCH_INVARIANT = Field("batch_invariant", "bool")
+
+
+class Wishes(NamedTuple):
+    """None leaves a wish unsaid."""
+
+    variant: Variant | str | None = None
+    knobs: Mapping[str, object] | None = None
+    ranker: Reorder | None = None
+    rules: Sequence[Matcher] = ()  # beside the engine's own
+    max_workspace: int | None = None  # bytes
+    batch_invariant: bool | None = None
+
+    def __bool__(self) -> bool:
+        return self.singles_out or self.max_workspace is not None or bool(self.batch_invariant)
+
+    @property
+    def singles_out(self) -> bool:
+        """Whether it does more than set a limit or a mode."""
+        return self.variant is not None or bool(self.knobs or self.ranker or self.rules)
+
+    def over(self, defaults: Wishes) -> Wishes:
+        """These wishes, with `defaults` for what they leave unsaid. Variant and knobs count as one wish."""
+        pin = defaults if self.variant is None and not self.knobs else self
+        limit, invariant = self.max_workspace, self.batch_invariant
+        return Wishes(
+            pin.variant,
+            pin.knobs,
+            self.ranker or defaults.ranker,
+            (*defaults.rules, *self.rules),
+            defaults.max_workspace if limit is None else _integer_limit(limit),
+            defaults.batch_invariant if invariant is None else bool(BATCH_INVARIANT.normalise(invariant)),
+        )
+
+    def knob_values(self, engine: EngineSpec) -> dict[str, Value]:
+        fields, values = engine.fields, dict[str, Value]()
+        for name, given in (self.knobs or {}).items():
+            if name not in fields:
+                raise InputError(f"{engine.name} has no field {name!r}; {suggest(name, fields)}")
+            values[name] = fields[name].normalise(given)
+        return values
+
+    def matchers(self, engine: EngineSpec) -> list[Matcher]:
+        """The rules, the knobs and the workspace limit."""
+        matchers = [*self.rules, *knob_matchers(self.knob_values(engine))]
+        if (limit := self.max_workspace) is not None:
+            fits = op("<=", engine.workspace, limit)
+            matchers.append(ExprMatcher(f"the workspace is at most {limit:,} bytes", fits))
+        return matchers
+
+
+def knob_matchers(values: Mapping[str, Value], why: str = "") -> list[Matcher]:
+    return [
+        ExprMatcher(f"{name} must be {value}{why}", has_value(name, value)) for name, value in values.items()
+    ]
+
+
+def _integer_limit(given: object) -> int:
+    limit = MAX_WORKSPACE.normalise(given)
+    assert isinstance(limit, int)
+    return limit
