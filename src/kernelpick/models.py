@@ -54,14 +54,18 @@ def origin_of(engine: EngineSpec, device: str, versions: Mapping[str, str | None
 
 def staleness(engine: EngineSpec, model: Model) -> str | None:
     """Why the model's timings may no longer hold, if they may not."""
-    origin = model.origin
-    reasons = [
-        f"it was measured with {kind} {origin[kind]}, and this is {version}"
-        for kind, version in compiler_versions().items()
-        if version and origin.get(kind, version) != version
-    ]
-    if "kernels" in origin and origin["kernels"] != _kernels_digest(engine):
+    reasons = [compiler_staleness(model)]
+    if "kernels" in model.origin and model.origin["kernels"] != _kernels_digest(engine):
         reasons.append("the kernels' source has changed since it was measured")
+    return "; ".join(filter(None, reasons)) or None
+
+
+def compiler_staleness(model: Model) -> str | None:
+    reasons = [
+        f"it was measured with {kind} {model.origin[kind]}, and this is {version}"
+        for kind, version in compiler_versions().items()
+        if version and model.origin.get(kind, version) != version
+    ]
     return "; ".join(reasons) or None
 
 

@@ -20,6 +20,10 @@ def engine(name: str | os.PathLike[str]) -> Engine:
     """
     if isinstance(name, str) and (short := name.removeprefix(_NAMESPACE)) in shipped():
         return _shipped_engine(short)
+    if ".py:" in str(name):
+        raise InputError(
+            f"{name} takes its arguments from a program's calls; measure it with `kernelpick tune`"
+        )
     path = Path(name).expanduser()
     if path.is_file():
         raise InputError(f"{path} is a file; name the folder that holds the engine's descriptors")

@@ -332,3 +332,20 @@ def test_a_bare_kernel_is_right_under_torch_compile(device, dynamic):
 
     for n in (100, 300):
         assert plus_one(torch.zeros(n, device=device)).eq(1).all()
+
+
+def test_batch_invariance_holds_what_is_declared_or_else_everything(measurements, device, monkeypatch):
+    @triton.jit
+    def tiles(out, M, K, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr):
+        tl.store(out, 1000 * BLOCK_K + BLOCK_M)
+
+    def launched(**declared):
+        enum = {"BLOCK_M": [16, 64, 128], "BLOCK_K": [32, 64, 128]}
+        kernel = kp.template(key=["M", "K"], enum=enum, **declared)(tiles)
+        return [divmod(told(kernel, device, m, K=4096), 1000) for m in (1, 8, 2048, 10**6)]
+
+    monkeypatch.setenv("KERNELPICK_BATCH_INVARIANT", "1")
+    depths, heights = zip(*launched(batch=["M"], changes_sum_order=["BLOCK_K"]), strict=True)
+    assert len(set(depths)) == 1 < len(set(heights))
+    assert launched() == [(32, 16)] * 4
+    assert measurements == []

@@ -21,8 +21,9 @@ from kernelpick.cli.common import (
 from kernelpick.variants.errors import InputError, suggest
 
 if TYPE_CHECKING:
+    from kernelpick.decorated.lookup import FoundKernel
     from kernelpick.heuristics.selector import Wishes
-    from kernelpick.runtime import Engine
+    from kernelpick.variants.engine import EngineSpec
 
 ProblemOption = Annotated[
     list[str] | None,
@@ -42,8 +43,10 @@ def expand(
 ) -> None:
     """List an engine's variants, with their ids."""
     from kernelpick import registry
+    from kernelpick.runtime import Engine
 
-    opened = registry.engine(engine)
+    kernel = _decorated(engine)
+    opened = Engine(kernel.space.spec) if kernel else registry.engine(engine)
     variants = opened.variants(target)
     if count:
         print(len(variants))
@@ -68,9 +71,13 @@ def explain(
     """Show which variant wins a problem, and why."""
     from kernelpick import registry
 
-    opened = registry.engine(engine)
-    read = opened._spec.signature.read(read_pairs("-p", problem or []))
-    explanation = opened._explain(read, resolve_target(target), _wishes(opened, variant, knob))
+    texts = read_pairs("-p", problem or [])
+    if kernel := _decorated(engine):
+        explanation = kernel.explain(texts, resolve_target(target), _wishes(kernel.space.spec, variant, knob))
+    else:
+        opened = registry.engine(engine)
+        read = opened._spec.signature.read(texts)
+        explanation = opened._explain(read, resolve_target(target), _wishes(opened._spec, variant, knob))
     if as_json:
         print_json(explanation.to_json())
     else:
@@ -92,7 +99,7 @@ def compile(
     opened = registry.engine(engine)
     read = opened._spec.signature.read(read_pairs("-p", problem or []))
     chosen = resolve_target(target)
-    program, binaries, passed_over = opened._build(read, chosen, _wishes(opened, variant, knob))
+    program, binaries, passed_over = opened._build(read, chosen, _wishes(opened._spec, variant, knob))
     make_folder(out)
     launches = []
     for step, compiled in zip(program.steps, binaries, strict=True):
@@ -126,10 +133,18 @@ def compile(
         print("The problem is empty, so there is nothing to launch.")
 
 
-def _wishes(engine: Engine, variant: str | None, knobs: list[str] | None) -> Wishes:
+def _decorated(name: str) -> FoundKernel | None:
+    if not name.rpartition(":")[0].endswith(".py"):
+        return None
+    from kernelpick.decorated.lookup import FoundKernel
+
+    return FoundKernel(name)
+
+
+def _wishes(engine: EngineSpec, variant: str | None, knobs: list[str] | None) -> Wishes:
     from kernelpick.heuristics.selector import Wishes
 
-    fields, texts = engine._spec.fields, read_pairs("--knob", knobs or [])
+    fields, texts = engine.fields, read_pairs("--knob", knobs or [])
     for name in texts.keys() - fields.keys():
         raise InputError(f"--knob: {engine.name} has no field {name!r}; {suggest(name, fields)}")
     return Wishes(variant, {name: fields[name].read(text) for name, text in texts.items()})

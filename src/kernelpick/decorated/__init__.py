@@ -1,1 +1,1 @@
-"""Triton kernels that choose through kernelpick."""
+"""Choosing for Triton kernels that are launched as usual: the decorators, and `patch_triton`."""

@@ -63,7 +63,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
         chosen = device.target if device else find_target(target or "")
         if chosen not in self._predictors:
             self._predictors[chosen] = Predictor(
-                space, chosen, interpreted=bool(device and device.interpreted)
+                space, self.keys, chosen, interpreted=bool(device and device.interpreted)
             )
         predictor, call = self._predictors[chosen], Call(names, (), problem, None)
         try:
@@ -122,10 +122,13 @@ def template(
     grid_variants: Sequence[Mapping[str, Any]] | None = None,
     constraints: Sequence[str] = (),
     id: str | None = None,
+    batch: Sequence[str] = (),
+    changes_sum_order: Sequence[str] = (),
     **options: Any,
 ) -> Callable[[Any], Kernel]:
     """The variants are each `grid_variants` entry, crossed with `enum`, less what `constraints` drop.
 
+    Batch-invariant mode holds the `changes_sum_order` fields whatever the key's `batch` arguments are.
     `options` are `autotune`'s, such as `restore_value`.
     """
 
@@ -142,8 +145,14 @@ def template(
             identity = UUID(id) if id else None
         except ValueError:
             raise InputError(f"the id of {function.__name__} is {id!r}; it must be a UUID") from None
-        space = Space(function, enum or {}, grid_variants, constraints, identity)
-        return _Template(fn, [], key, space, **options)
+        for name in set(batch) - set(key):
+            raise InputError(f"the batch {name!r} of {function.__name__} must be in its key")
+        space = Space(function, enum or {}, grid_variants, constraints, identity, batch, changes_sum_order)
+        kernel = _Template(fn, [], key, space, **options)
+        if space.spec.packs[0].matchers and not kernel.user_defined_pre_hook:
+            # Inductor would not heed these constraints. It declines a kernel unless this is False.
+            kernel.user_defined_pre_hook = None
+        return kernel
 
     return decorate
 

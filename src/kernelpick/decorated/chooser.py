@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from kernelpick import settings
@@ -18,9 +19,9 @@ from kernelpick.heuristics.selector import Wishes
 from kernelpick.jit.backend import backend, compiler_versions
 from kernelpick.jit.device import Device
 from kernelpick.jit.triton_backend.live import LiveKernel
-from kernelpick.models import installed_path
+from kernelpick.models import compiler_staleness, installed_path
 from kernelpick.pins import pinned
-from kernelpick.variants.errors import InputError
+from kernelpick.variants.errors import InputError, NoVariantError
 from kernelpick.variants.expr import Value
 from kernelpick.variants.matcher import PythonMatcher
 from kernelpick.variants.template import Variant
@@ -43,7 +44,7 @@ class Chooser:
         self._autotuner, self._live, self._space, self._device = autotuner, live, space, device
         self._whole = whole
         self._mode, self._tuning, self._pins = _mode(), records.tuning(), pinned(space.spec)
-        self.predictor = Predictor(space, device.target, interpreted=device.interpreted)
+        self.predictor = Predictor(space, autotuner.keys, device.target, interpreted=device.interpreted)
         self._records = records.Records(space.spec.name, device.target.arch, device.name)
         self._tuned = self._records.measured(self._kernels) if self._tuning else set()
         self._tunings_left = records.most_problems() if self._tuning else 0
@@ -51,6 +52,12 @@ class Chooser:
         # Whether anything but the key can change a decision. If not, calls that differ only so share one.
         self.reads_sizes = bool(
             self._tuning or tuned or self.predictor.models or space.spec.packs[0].matchers
+        )
+        # A model of other source, or from another compiler, could pick worse than a measurement would.
+        models = [each.model for each in self.predictor.models]
+        self._fresh = not any(
+            each.origin.get("kernels", self._kernels) != self._kernels or compiler_staleness(each)
+            for each in models
         )
         self._times: dict[str, Sequence[float | None]] = {}
 
@@ -76,6 +83,8 @@ class Chooser:
 
         if wishes.variant is not None:
             return Decision("pin", predicted())
+        if self.predictor.invariant:
+            return Decision("batch invariance", predicted())
         if (
             self._tunings_left
             and records.problem_text(problem) not in self._tuned
@@ -84,7 +93,7 @@ class Chooser:
             return self._tune(call, problem, key, self._leaders(predicted(), TUNED))
         if self._mode != "measure":
             known = self._records.winner(problem, self._kernels)
-            if known is None and self.predictor.covers(problem):
+            if known is None and self._fresh and self.predictor.covers(problem):
                 return Decision("model", predicted())
             known = known or self._records.winner_for_key(key, self._kernels)
             if known and (winner := self._admitted(known, problem, wishes)):
@@ -100,9 +109,12 @@ class Chooser:
         self, row: Mapping[str, Value], problem: Mapping[str, Value], wishes: Wishes
     ) -> Choice | None:
         """A stored winner, if it is still among the configs and this call's rules allow it."""
-        variant = self._space.spec.find(row, {})
-        admitted = variant is not None and variant in self.predictor.ranked(problem, wishes)
-        return self._space.choice(variant) if variant and admitted else None
+        if variant := self._space.spec.find(row, {}):
+            with suppress(NoVariantError, InputError):
+                return self._space.choice(
+                    next(self.predictor.ranked(problem, wishes._replace(variant=variant)))
+                )
+        return None
 
     def _tune(
         self, call: Call, problem: Mapping[str, Value], key: str, choices: Sequence[Choice]

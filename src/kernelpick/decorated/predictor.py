@@ -1,6 +1,6 @@
 """Ranking a decorated kernel's variants without running any."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -18,7 +18,8 @@ from kernelpick.variants.template import Variant
 
 
 class Predictor:
-    def __init__(self, space: Space, target: Target, *, interpreted: bool) -> None:
+    def __init__(self, space: Space, key: Sequence[str], target: Target, *, interpreted: bool) -> None:
+        self._key, self.invariant = key, settings.switch("KERNELPICK_BATCH_INVARIANT")
         self._space, self._target, self._context = space, target, context_of(target)
         self.models = [
             each
@@ -43,7 +44,19 @@ class Predictor:
         self, values: Mapping[str, Value], wishes: Wishes, *, partial: bool = False
     ) -> Iterator[Variant]:
         """Best first. A `partial` problem is not out of a model's range for what it leaves unsaid."""
+        if self.invariant and wishes.variant is None:
+            return self._invariantly(values, wishes)
         return self.selector(values, partial=partial).candidates(self.problem(values), wishes)
+
+    def _invariantly(self, values: Mapping[str, Value], wishes: Wishes) -> Iterator[Variant]:
+        if self._space.has_batch:
+            # Shapes and other integers may follow the batch, so only the key may count.
+            key = {name: values[name] for name in self._key if name in values}
+            wishes = wishes._replace(batch_invariant=True)
+            return self.selector(key, partial=True).candidates(self.problem(key), wishes)
+        # Nothing says which fields matter, so all are held: the first variant that applies is taken.
+        admitted = set(self.selector(values).candidates(self.problem(values), wishes))
+        return (variant for variant in self.variants if variant in admitted)
 
     def selector(self, values: Mapping[str, Value], *, partial: bool = False) -> Selector:
         sizes = tuple(name for name, value in values.items() if type(value) is int)

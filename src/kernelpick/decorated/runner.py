@@ -15,13 +15,12 @@ from kernelpick.decorated.predictor import Predictor
 from kernelpick.decorated.space import Choice, Space
 from kernelpick.jit.device import device_of
 from kernelpick.jit.triton_backend.live import Autotuner, Bind, Direct, LiveKernel, is_refusal
+from kernelpick.logs import log, log_pick, show_if_asked
 from kernelpick.variants.errors import InputError, NoVariantError
 from kernelpick.variants.template import Variant
 
 MOST_REMEMBERED = 4096  # kinds of call, for each kernel
 MOST_FAILURES = 24
-
-log = logging.getLogger("kernelpick")
 
 
 class Runner:
@@ -36,6 +35,7 @@ class Runner:
         self._guard = threading.RLock()
         self._space: Space | None
         self._reset()
+        show_if_asked()
 
     @property
     def best_config(self) -> Any:
@@ -112,7 +112,9 @@ class Runner:
                 log.info("%s: passing over %s: %s", space.spec.name, choice.variant, error)
                 refusals.append(error)
                 continue
-            log.debug("%s: %s (%s)", space.spec.name, choice.variant, decision.source)
+            if log.isEnabledFor(logging.DEBUG):
+                problem = chooser.predictor.problem(call.problem(self._autotuner.keys))
+                log_pick(space.spec.name, problem, choice.variant, decision.source)
             # After a capture, the same call may be able to measure.
             if key is not None and not (warmup or is_capturing(self.live.interpreted)):
                 self._remember(

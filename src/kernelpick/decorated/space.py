@@ -1,7 +1,7 @@
 """A decorated kernel's choices as an engine, so that they are filtered and ranked like any other's."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,6 +59,8 @@ class Space:
         grid_variants: Sequence[Mapping[str, Any]] | None,
         constraints: Sequence[str] = (),
         template_id: UUID | None = None,
+        batch: Collection[str] = (),
+        changes_sum_order: Collection[str] = (),
     ) -> None:
         """Fields take their types from their values. One that some entries lack is null there."""
         name, params = name_of(function), list(inspect.signature(function).parameters)
@@ -69,6 +71,10 @@ class Space:
             for field in names
         }
         fields = {field: _field(field, values) for field, values in self._values.items()}
+        for field in changes_sum_order:
+            if field not in fields:
+                raise InputError(f"changes_sum_order: {field!r} is not a field; {suggest(field, fields)}")
+            fields[field] = replace(fields[field], changes_sum_order=True)
         # What a stored value stands for, where it is the name of an object such as a dtype
         self._objects = {
             (field, _stored(fields[field], value)): value for field in names for value in self._values[field]
@@ -79,7 +85,11 @@ class Space:
             {field: [_stored(fields[field], value) for value in values] for field, values in enum.items()},
             [{field: _stored(fields[field], value) for field, value in entry.items()} for entry in entries],
         )
-        symbols = {symbol: Field(symbol, "int") for symbol in symbols_of(params) if symbol not in fields}
+        symbols = {
+            symbol: Field(symbol, "int", batch=symbol in batch)
+            for symbol in symbols_of(params)
+            if symbol not in fields
+        }
         scope = Scope(CONTEXT).with_prefix("kernel", fields).with_prefix("problem", symbols)
         place = Place(Path(function.__code__.co_filename), f"{function.__name__}.constraints")
         rules = [scope.read(source, place / index) for index, source in enumerate(constraints)]
@@ -112,6 +122,10 @@ class Space:
             variant = Variant(template, {name: value for name, (value,) in block.items()})
             space._choices[variant] = Choice(variant, config, config.all_kwargs())
         return space
+
+    @property
+    def has_batch(self) -> bool:
+        return any(symbol.batch for symbol in self.spec.signature.symbols.values())
 
     def choice(self, variant: Variant) -> Choice:
         if variant not in self._choices:

@@ -1,0 +1,38 @@
+from pathlib import Path
+
+import pytest
+
+from support import run_python, without_gpu
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+EXPERTS = f"{EXAMPLES / 'grouped_experts.py'}:experts_kernel"
+
+
+@pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+def test_an_example_checks_itself(example):
+    ran = run_python(example)
+    assert ran.code == 0, ran.err
+    assert ran.out.count("is correct") == 2
+
+
+def test_the_commands_take_a_decorated_kernel(cli):
+    variants = cli("expand", EXPERTS, "--json").json
+    assert len(variants) == 20
+    why = cli("explain", EXPERTS, "--target", "gfx942", "-p", "M=8,N=4096,K=4096", "--json").json
+    assert (why["source"], why["winner"] in variants) == ("prior", True)
+    assert "did you mean 'experts_kernel'" in cli("expand", EXPERTS[:-1]).refused()
+    assert "kernelpick tune" in cli("sweep", EXPERTS).refused()
+
+
+def test_eight_processes_predict_alike():
+    script = f"""
+import random, sys
+sys.path.insert(0, {str(EXAMPLES)!r})
+from grouped_experts import experts_kernel
+rng = random.Random(0)
+shapes = [[int(2 ** rng.uniform(0, 14)) for _ in range(3)] for _ in range(1000)]
+random.Random(sys.argv[1]).shuffle(shapes)
+print(sorted((m, n, k, experts_kernel.pick(M=m, N=n, K=k, target="h100").id) for m, n, k in shapes))
+"""
+    runs = {run_python("-c", script, seed, env=without_gpu(PYTHONHASHSEED=str(seed))) for seed in range(8)}
+    assert [ran.code for ran in runs] == [0]
