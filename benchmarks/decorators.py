@@ -79,9 +79,11 @@ def train():
 def unseen():
     with (Path(__file__).parent / "data" / "gemm_unseen.csv").open() as file:
         shapes = [tuple(int(row[name]) for name in "mnk") for row in csv.DictReader(file)]
-    workload = [arguments(*shape) for shape in shapes if is_plain(*shape)][:UNSEEN]
+    workload = [arguments(*shape) for shape in [shape for shape in shapes if is_plain(*shape)][:UNSEEN]]
     decorated(triton.autotune)[grid](*arguments(16, 16, 64), **FLAGS)  # compiles every binary, for both
     ours, theirs, seconds = decorated(kp.autotune), decorated(triton.autotune), []
+    if not ours._runner.chooser().predictor.models:
+        sys.exit("there is no model yet; run the `train` command under `kernelpick tune`")
     for kernel in (ours, theirs):
         start = time.perf_counter()
         for args in workload:

@@ -61,8 +61,9 @@ class LiveKernel:
             "_kp_size": _size,
             "_kp_value": _value,
             "_kp_type": type,
+            "_kp_text": str,
         }
-        header, parts = [], ["_kp_device()", "*_kp_options.items()"]
+        header, parts = [], ["_kp_device()", "_kp_text(_kp_options) if _kp_options else None"]
         for place, param in enumerate(self._jit.params):
             name = param.name
             scope[f"_kp_default_{place}"] = param.default if param.has_default else None
@@ -88,6 +89,7 @@ class LiveKernel:
         ):
             return None
         names, runtime, debug = self.names, knobs.runtime, knobs.runtime.debug
+        compilation, instrumentation = knobs.compilation, knobs.compilation.instrumentation_mode
         own = [(place, config[name]) for place, name in enumerate(names) if name in config]
         watched = [(scope, name, scope[name]) for (name, _), (_, scope) in jit.used_global_vals.items()]
         run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
@@ -98,7 +100,11 @@ class LiveKernel:
             enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
             if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
                 return None
-            if jit.pre_run_hooks or runtime.debug != debug:
+            if (
+                jit.pre_run_hooks
+                or runtime.debug != debug
+                or compilation.instrumentation_mode != instrumentation
+            ):
                 return None
             for scope, name, value in watched:
                 if scope.get(name) is not value:

@@ -6,11 +6,11 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cache
-from pathlib import Path
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from kernelpick import settings
+from kernelpick.building import compile_program, load_program
 from kernelpick.heuristics.explanation import Explanation
 from kernelpick.heuristics.selector import Reorder, Selector, Wishes
 from kernelpick.jit.backend import CompileError, context_of
@@ -28,10 +28,11 @@ from kernelpick.variants.target import Target, find_target
 from kernelpick.variants.template import Variant
 
 if TYPE_CHECKING:
-    from kernelpick.jit.compiler import Compiled, Compiler
+    from kernelpick.jit.compiler import Compiled
     from kernelpick.jit.plan import Plan
 
 MOST_PLANS = 4096  # kept for calls that come without one
+MEASURED = 8  # leading variants, in mode `measure`
 MOST_FAILURES = 24  # in a row; more than that is a fault of the kernel, not of its variants
 
 T = TypeVar("T")
@@ -166,7 +167,7 @@ class Engine:
         plans = self._plans
         plan = plans.get(key)
         if plan is None:
-            plan = self.plan(*arranged, **values)
+            plan = self._plan_for_call(arranged, values)
             with self._guard:
                 if len(plans) >= MOST_PLANS:
                     del plans[next(iter(plans))]
@@ -176,9 +177,29 @@ class Engine:
     def __repr__(self) -> str:
         return f"<Engine {self.name}>"
 
+    def _plan_for_call(self, tensors: Sequence[Any], values: Mapping[str, Any]) -> Plan:
+        wishes = self._defaults
+        if settings.mode() != "measure" or wishes.batch_invariant:
+            return self.plan(*tensors, **values)
+        from kernelpick.jit.compiler import cache_key
+        from kernelpick.measured import fastest_plan
+
+        problem, handle = self._problem(tensors, values)
+        device, plans, binaries = _device(handle), [], []
+        for variant in itertools.islice(self._selector(device.target).candidates(problem, wishes), MEASURED):
+            program = lower(self._spec, variant, problem, device.target)
+            with suppress(CompileError):
+                plans.append(load_program(self._spec, program, device))
+                binaries += [cache_key(step.request) for step in program.steps]
+        if len(plans) < 2:
+            return self.plan(*tensors, **values)
+        plan = fastest_plan(plans, binaries, tensors, device)
+        log_pick(self.name, problem, plan.variant, "measured")
+        return plan
+
     def _plan(self, problem: Problem, device: Device, wishes: Wishes) -> Plan:
         return self._first_that_builds(
-            problem, device.target, wishes, lambda program, _: _load(self._spec, program, device)
+            problem, device.target, wishes, lambda program, _: load_program(self._spec, program, device)
         )
 
     def _explain(self, problem: Problem, target: Target, wishes: Wishes) -> Explanation:
@@ -189,7 +210,7 @@ class Engine:
         """Compile the best variant that compiles and fits. No GPU is needed."""
 
         def build(program: Program, passed_over: Sequence[tuple[Variant, str]]) -> Build:
-            return Build(program, _compile(program), passed_over)
+            return Build(program, compile_program(program), passed_over)
 
         return self._first_that_builds(problem, target, wishes, build)
 
@@ -249,31 +270,6 @@ class Engine:
         values = {name: each for name, each in named.items() if name not in given}
         layouts, device = layouts_of(signature, arrange(signature, tensors, given))
         return signature.problem(values, layouts), device
-
-
-def default_compiler() -> Compiler:
-    return _compiler(settings.cache_dir(), settings.compile_timeout())
-
-
-@cache
-def _compiler(folder: Path, timeout: float) -> Compiler:
-    from kernelpick.cache import Cache
-    from kernelpick.jit.compiler import Compiler
-
-    return Compiler(Cache(folder), timeout)
-
-
-def _compile(program: Program) -> list[Compiled]:
-    compiler = default_compiler()
-    return [compiler.get(step.request, program.target) for step in program.steps]
-
-
-def _load(spec: EngineSpec, program: Program, device: Device) -> Plan:
-    from kernelpick.jit.plan import Plan
-
-    compiled = [] if device.interpreted else _compile(program)
-    binaries = {step.request: each.binary for step, each in zip(program.steps, compiled, strict=False)}
-    return Plan(spec, program, binaries, device)
 
 
 def _device(handle: Any) -> Device:

@@ -53,3 +53,10 @@ def switch(name: str) -> bool:
     if text.lower() not in _SWITCH:
         raise InputError(f"{name} is {text!r}; set it to 1 or 0")
     return _SWITCH[text.lower()]
+
+
+def mode() -> str | None:
+    chosen = os.environ.get("KERNELPICK_MODE") or None
+    if chosen not in (None, "predict", "measure"):
+        raise InputError(f"KERNELPICK_MODE is {chosen!r}; set it to 'predict' or 'measure', or unset it")
+    return chosen

@@ -1,6 +1,7 @@
 """Everything that `triton.autotune` does. On the GPU where there is one, and otherwise in the interpreter."""
 
 import uuid
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import kernelpick as kp
 from kernelpick.decorated import chooser, patch
+from kernelpick.decorated.call import Call
 
 CONFIGS = [triton.Config({"BLOCK": block}) for block in (16, 32, 64)]
 
@@ -349,3 +351,45 @@ def test_batch_invariance_holds_what_is_declared_or_else_everything(measurements
     assert len(set(depths)) == 1 < len(set(heights))
     assert launched() == [(32, 16)] * 4
     assert measurements == []
+
+
+def test_what_is_written_through_addresses_is_put_back(device):
+    @triton.jit
+    def indirect(table, out, BLOCK: tl.constexpr):
+        target = tl.load(table).to(tl.pointer_type(tl.float32))
+        tl.store(target, tl.load(target) + 1)
+
+    out = torch.zeros(1, device=device)
+    table = torch.tensor([out.data_ptr()], device=device)
+    kp.autotune(CONFIGS, key=[], restore_value=["out"])(indirect)[(1,)](table, out)
+    assert float(out) == 1
+
+
+def test_a_tiny_first_call_does_not_decide_for_later_processes(measurements, device):
+    for n in (1, 1000, 1500):
+        kp.autotune(CONFIGS, key=[])(add_one)[(1,)](torch.zeros(n, device=device), n)
+    assert measurements == [3, 3]
+
+
+def test_a_call_that_could_not_be_measured_is_tried_again(device, monkeypatch):
+    attempts = []
+    monkeypatch.setattr("kernelpick.decorated.runner.PATIENCE", 2)
+    monkeypatch.setattr(
+        chooser, "measure", lambda *args: attempts.append(1) or ([3, 1, 2] if attempts[1:] else None)
+    )
+    kernel = kp.autotune(CONFIGS, key=[])(tell)
+    assert len({told(kernel, device) for _ in range(3)}) == len(attempts) == 1
+    assert len({told(kernel, device) for _ in range(4)}) == 1
+    assert len(attempts) == 2
+
+
+def test_editing_the_configs_takes_effect(device):
+    kernel = kp.autotune(CONFIGS[:1], key=[])(tell)
+    assert told(kernel, device) == 16
+    kernel.configs[:] = CONFIGS[2:]
+    assert told(kernel, device) == 64
+
+
+def test_a_constexpr_with_a_shape_is_no_tensor():
+    layout = SimpleNamespace(shape=[4, 8])
+    assert Call(["layout"], [layout], {}, None).problem([]) == {"layout": "namespace(shape=[4, 8])"}

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import kernelpick as kp
-from support import launch, toy_descriptors, write_toy
+from support import KERNELS, launch, toy_descriptors, write_toy
 
 SIZES = {"m": 4, "n": 32, "k": 256, "dtype": "fp16"}
 
@@ -84,3 +84,24 @@ def test_scalars_go_by_name_and_an_updated_tensor_may_not_overlap(tmp_path, devi
     ]
     with pytest.raises(kp.InputError, match="out is written, but shares memory with x"):
         engine(x[:64], x[1:], count=5)
+
+
+def test_mode_measure_times_an_engines_leaders_once_on_copies(tmp_path, device, monkeypatch):
+    races = []
+
+    def last_is_fastest(launches, device):
+        races.append(len(launches))
+        return [3.0, 2.0, 1.0]
+
+    monkeypatch.setattr("kernelpick.measured.race", last_is_fastest)
+    monkeypatch.setenv("KERNELPICK_MODE", "measure")
+    ued = toy_descriptors()["ued"]
+    ued["tensors"][1]["access"] = "read_write"
+    folder = write_toy(
+        tmp_path, ued=ued, kernels=KERNELS.replace("helpers.SHIFT", "tl.load(out + offsets, offsets < n)")
+    )
+    x, out = torch.ones(128, device=device), torch.zeros(128, device=device)
+    for engine in (kp.engine(folder), kp.engine(folder)):
+        engine(x, out)
+        assert [plan.variant for plan in engine._plans.values()] == [engine.explain(x, out).leaders[2][0]]
+    assert (races, out.tolist()) == ([3], [4] * 128)

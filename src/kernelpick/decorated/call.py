@@ -1,6 +1,7 @@
 """One launch of a decorated kernel, and the problem that it poses."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,21 +35,27 @@ class Call:
         named, problem = self.named, dict[str, Value]()
         for name in dict.fromkeys([*key, *named]):
             value = named.get(name)
-            if name in named and not hasattr(value, "shape"):
+            if name in named and not _is_tensor(value):
                 telling = not isinstance(value, float | tuple) and "stride" not in name.lower()
                 if name in key or telling:
                     problem[name] = plain(value)
         for name, value in named.items():
-            if hasattr(value, "shape"):
+            if _is_tensor(value):
                 dims = {f"{name}_{axis}": int(size) for axis, size in enumerate(value.shape[:MOST_DIMS])}
                 problem = problem | {f"{name}_dtype": _dtype(value)} | dims | problem
         return problem
+
+    @property
+    def magnitude(self) -> int:
+        """The tensors' size, as a power of 16."""
+        elements = sum(math.prod(value.shape) for value in self.named.values() if _is_tensor(value))
+        return int(elements).bit_length() // 4
 
     def key_text(self, key: Sequence[str]) -> str:
         """What `triton.autotune` tunes once for: the key's values, and the dtypes."""
         named = self.named
         values = {name: plain(named[name]) for name in key if name in named}
-        return json.dumps([values, [_dtype(value) for value in named.values() if hasattr(value, "shape")]])
+        return json.dumps([values, [_dtype(value) for value in named.values() if _is_tensor(value)]])
 
 
 def symbols_of(names: Sequence[str]) -> Iterator[str]:
@@ -64,11 +71,16 @@ def plain(value: Any) -> Value:
     if value is None or type(value) in (bool, int, str):
         result: Value = value
         return result
-    if hasattr(value, "shape") and value.shape:
+    if _is_tensor(value) and value.shape:
         return str(list(value.shape))
     if type(value) is float and value - value == 0:
         return value
     return getattr(value, "__qualname__", None) or _ADDRESS.sub("", str(value))
+
+
+def _is_tensor(value: Any) -> bool:
+    """Or a descriptor of one. A Gluon layout has a shape too."""
+    return hasattr(value, "shape") and (hasattr(value, "dtype") or hasattr(value, "base"))
 
 
 def _dtype(value: Any) -> str:

@@ -1,25 +1,29 @@
 """The order in which a call tries its configs: pinned, predicted, known or measured."""
 
 import copy
+import hashlib
 import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import torch
+
 from kernelpick import settings
-from kernelpick.cache import Cache
 from kernelpick.decorated import records
 from kernelpick.decorated.call import Call
-from kernelpick.decorated.measuring import can_measure, measure
+from kernelpick.decorated.measuring import measure
 from kernelpick.decorated.predictor import Predictor
 from kernelpick.decorated.space import Choice, Space
 from kernelpick.heuristics.selector import Wishes
 from kernelpick.jit.backend import backend, compiler_versions
 from kernelpick.jit.device import Device
 from kernelpick.jit.triton_backend.live import LiveKernel
-from kernelpick.models import compiler_staleness, installed_path
+from kernelpick.measured import Times, by_time, shared
+from kernelpick.models import installed_path
 from kernelpick.pins import pinned
 from kernelpick.variants.errors import InputError, NoVariantError
 from kernelpick.variants.expr import Value
@@ -27,12 +31,12 @@ from kernelpick.variants.matcher import PythonMatcher
 from kernelpick.variants.template import Variant
 
 MEASURED, TUNED = 32, 256  # of a template's leading variants; a list of configs is always timed whole
-WAIT_SECONDS = 600  # for another process that is measuring the same
 
 
 class Decision(NamedTuple):
     source: str
     choices: Iterable[Choice]  # best first
+    provisional: bool = False  # it would have measured, and a later call may be able to
 
 
 class Chooser:
@@ -43,27 +47,27 @@ class Chooser:
     ) -> None:
         self._autotuner, self._live, self._space, self._device = autotuner, live, space, device
         self._whole = whole
-        self._mode, self._tuning, self._pins = _mode(), records.tuning(), pinned(space.spec)
+        self._mode, self._tuning, self._pins = settings.mode(), records.tuning(), pinned(space.spec)
         self.predictor = Predictor(space, autotuner.keys, device.target, interpreted=device.interpreted)
         self._records = records.Records(space.spec.name, device.target.arch, device.name)
         self._tuned = self._records.measured(self._kernels) if self._tuning else set()
         self._tunings_left = records.most_problems() if self._tuning else 0
         tuned = os.path.exists(installed_path(space.spec, device.target.arch).with_name(records.WINNERS))  # noqa: PTH110
+        learned = self._mode != "measure" and (tuned or self.predictor.models)
         # Whether anything but the key can change a decision. If not, calls that differ only so share one.
-        self.reads_sizes = bool(
-            self._tuning or tuned or self.predictor.models or space.spec.packs[0].matchers
-        )
-        # A model of other source, or from another compiler, could pick worse than a measurement would.
-        models = [each.model for each in self.predictor.models]
-        self._fresh = not any(
-            each.origin.get("kernels", self._kernels) != self._kernels or compiler_staleness(each)
-            for each in models
-        )
-        self._times: dict[str, Sequence[float | None]] = {}
+        self.reads_sizes = bool(self._tuning or learned or space.spec.packs[0].matchers)
+        # A model of other source or configs could pick worse than a measurement would.
+        origins = [each.model.origin for each in self.predictor.models]
+        self._fresh = all(origin.get("kernels", self._kernels) == self._kernels for origin in origins)
+        self._times: dict[tuple[str, ...], Times] = {}
 
-    @property
+    @cached_property
     def _kernels(self) -> str:
-        return self._live.code[:16]
+        """What `tune`'s timings hold for: the source, the configs and Triton's version."""
+        blocks = sorted(json.dumps(block, sort_keys=True) for block in self._space.spec.templates[0].blocks)
+        return hashlib.sha256(
+            repr([self._live.code, blocks, compiler_versions()["triton"]]).encode()
+        ).hexdigest()[:16]
 
     def decide(
         self, call: Call, allowed: Sequence[Choice] | None, pin: Variant | str | None = None
@@ -85,11 +89,7 @@ class Chooser:
             return Decision("pin", predicted())
         if self.predictor.invariant:
             return Decision("batch invariance", predicted())
-        if (
-            self._tunings_left
-            and records.problem_text(problem) not in self._tuned
-            and can_measure(call, self._device)
-        ):
+        if self._tunings_left and records.problem_text(problem) not in self._tuned:
             return self._tune(call, problem, key, self._leaders(predicted(), TUNED))
         if self._mode != "measure":
             known = self._records.winner(problem, self._kernels)
@@ -121,7 +121,7 @@ class Chooser:
     ) -> Decision:
         times = measure(self._autotuner, call, choices, self._device)
         if times is None:
-            return Decision("prior", choices)
+            return Decision("prior", choices, provisional=True)
         self._tunings_left -= 1
         self._tuned.add(records.problem_text(problem))
         spec, version = self._space.spec, compiler_versions()["triton"] or ""
@@ -129,27 +129,36 @@ class Chooser:
         origin = {**identity, "device": self._device.name, "triton": version}
         rows = [(choice.variant.row, time) for choice, time in zip(choices, times, strict=True)]
         self._records.add(origin, self._device.target, problem, key, rows)
-        return Decision("measured", _by_time(choices, times))
+        return Decision("measured", by_time(choices, times))
 
     def _measured(self, call: Call, key: str, ranked: Sequence[Choice]) -> Decision:
         """Processes that share the cache measure once, and so agree."""
         if len(ranked) == 1:
             return Decision("only", ranked)
         choices = sorted(ranked, key=lambda choice: choice.variant.id)
-        conditions = [self._live.code, backend("triton").build(), self._device.name, key]
-        entry = json.dumps(["timings", 1, *conditions, [choice.variant.id for choice in choices]])
-        if entry not in self._times:
-            cache = Cache(settings.cache_dir())
-            stored = cache.get(entry)
-            if stored is None and can_measure(call, self._device):
-                with cache.lock(entry, WAIT_SECONDS):
-                    stored = cache.get(entry)
-                    if stored is None and (times := measure(self._autotuner, call, choices, self._device)):
-                        cache.put(entry, stored := json.dumps(times).encode())
-            if stored is None:
-                return Decision("prior", ranked)
-            self._times[entry] = json.loads(stored)
-        return Decision("measured", _by_time(choices, self._times[entry]))
+        conditions = (
+            self._live.code,
+            backend("triton").build(),
+            key,
+            *(choice.variant.id for choice in choices),
+        )
+        times = self._times.get(conditions)
+        if times is None:
+            measuring = partial(measure, self._autotuner, call, choices, self._device)
+            # The user's timer may wait for the other ranks, which then must not be waiting for this one.
+            if (
+                self._autotuner._do_bench
+                and torch.distributed.is_available()
+                and torch.distributed.is_initialized()
+            ):
+                times = measuring()
+            else:
+                # Sizes may be outside the key, and a tiny trial run must not decide for every later process.
+                times = shared([*conditions, call.magnitude], self._device, measuring)
+        if times is None:
+            return Decision("prior", ranked, provisional=True)
+        self._times[conditions] = times
+        return Decision("measured", by_time(choices, times))
 
 
 def only(allowed: Sequence[Choice] | None, wishes: Wishes) -> Wishes:
@@ -164,16 +173,3 @@ def prune(autotuner: Any, call: Call, configs: Sequence[Any]) -> Sequence[Any]:
     view = copy.copy(autotuner)
     view.configs, view.nargs = list(configs), dict(zip(call.names, call.args, strict=False))
     return list(view.prune_configs({**call.kwargs, "grid": call.grid, "warmup": False}))
-
-
-def _by_time(choices: Sequence[Choice], times: Sequence[float | None]) -> list[Choice]:
-    """One that failed comes last, not never: it may suit another specialisation."""
-    order = sorted(range(len(choices)), key=lambda place: times[place] or float("inf"))
-    return [choices[place] for place in order]
-
-
-def _mode() -> str | None:
-    mode = os.environ.get("KERNELPICK_MODE") or None
-    if mode not in (None, "predict", "measure"):
-        raise InputError(f"KERNELPICK_MODE is {mode!r}; set it to 'predict' or 'measure', or unset it")
-    return mode

@@ -1,5 +1,6 @@
 """Launching an autotuner's kernel: a look-up when the call is like an earlier one, or else a decision."""
 
+import copy
 import itertools
 import logging
 import threading
@@ -10,17 +11,18 @@ import torch
 
 from kernelpick.decorated.call import Call
 from kernelpick.decorated.chooser import Chooser, prune
-from kernelpick.decorated.measuring import is_capturing
 from kernelpick.decorated.predictor import Predictor
 from kernelpick.decorated.space import Choice, Space
 from kernelpick.jit.device import device_of
 from kernelpick.jit.triton_backend.live import Autotuner, Bind, Direct, LiveKernel, is_refusal
 from kernelpick.logs import log, log_pick, show_if_asked
+from kernelpick.measured import is_capturing
 from kernelpick.variants.errors import InputError, NoVariantError
 from kernelpick.variants.template import Variant
 
 MOST_REMEMBERED = 4096  # kinds of call, for each kernel
-MOST_FAILURES = 24
+MOST_FAILURES = 24  # of a template's variants; a list of configs is tried to its end
+PATIENCE = 1000  # launches, after which a call that could not be measured is decided again
 
 
 class Runner:
@@ -49,7 +51,7 @@ class Runner:
         return self._space
 
     def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
-        if self._configs is not None and self._autotuner.configs is not self._configs:
+        if self._configs is not None and self._autotuner.configs != self._configs:
             self._reset()
         if self._bind is None or warmup:
             return self._first(Call(self.live.names, args, kwargs, grid), warmup)
@@ -84,7 +86,7 @@ class Runner:
             return self._choosers[space, index]
 
     def _reset(self) -> None:
-        self._configs: Any = None if self._template else self._autotuner.configs
+        self._configs: Any = None if self._template else copy.copy(self._autotuner.configs)
         self._space = self._template
         self._bind: Bind | None = None
         self._reads_sizes = False
@@ -103,7 +105,7 @@ class Runner:
         key = self._key(call, chooser.reads_sizes)
         decision = chooser.decide(call, allowed, self._pin)
         refusals: list[Exception] = []
-        for choice in itertools.islice(decision.choices, MOST_FAILURES):
+        for choice in itertools.islice(decision.choices, MOST_FAILURES if self._template else None):
             try:
                 compiled = self.launch(call, choice, warmup)
             except Exception as error:
@@ -117,9 +119,8 @@ class Runner:
                 log_pick(space.spec.name, problem, choice.variant, decision.source)
             # After a capture, the same call may be able to measure.
             if key is not None and not (warmup or is_capturing(self.live.interpreted)):
-                self._remember(
-                    key, choice, None if choice.config.pre_hook else self.live.direct(compiled, choice.kwargs)
-                )
+                direct = None if choice.config.pre_hook else self.live.direct(compiled, choice.kwargs)
+                self._remember(key, choice, self._expiring(key, direct) if decision.provisional else direct)
             return compiled
         raise refusals[0]
 
@@ -140,6 +141,17 @@ class Runner:
             if len(self._known) >= MOST_REMEMBERED:
                 del self._known[next(iter(self._known))]
             self._known[key] = choice, direct
+
+    def _expiring(self, key: Hashable, direct: Direct | None) -> Direct:
+        launches = itertools.count(1)
+
+        def launch(values: list[Any], grid: Any) -> Any:
+            if next(launches) == PATIENCE:
+                with self._guard:
+                    self._known.pop(key, None)
+            return direct and direct(values, grid)
+
+        return launch
 
     def pruned(self, call: Call, predictor: Predictor) -> tuple[Space, Sequence[Choice] | None]:
         """What the user's pruning leaves, and the space that holds it."""

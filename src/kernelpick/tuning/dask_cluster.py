@@ -13,9 +13,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from kernelpick.building import default_compiler
 from kernelpick.jit.backend import Binary, Request
 from kernelpick.jit.compiler import pack_request, unpack_request
-from kernelpick.runtime import default_compiler
 from kernelpick.tuning.cluster import Pending, common_device, compile_or_explain, spare_cores
 from kernelpick.tuning.jobs import Job, Report
 from kernelpick.tuning.station import Station, count_devices

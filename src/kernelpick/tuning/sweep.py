@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from statistics import geometric_mean
 from typing import Any, Literal, TypeAlias
 
+from kernelpick.building import default_compiler
 from kernelpick.heuristics.search import Replay, search
 from kernelpick.heuristics.search.space import OK, REJECTING, Budget, Measure, Outcome, Space, Visit
 from kernelpick.heuristics.timings import Timings
 from kernelpick.jit.device import INTERPRETER
 from kernelpick.models import origin_of
-from kernelpick.runtime import default_compiler
 from kernelpick.tuning.budget import Clock
 from kernelpick.tuning.cluster import Cluster, LocalCluster, common_device
 from kernelpick.tuning.folder import RESULT, STUDY, WINNERS, History, RunFolder
