@@ -25,7 +25,7 @@ class Scout:
         self._ledger = ledger
         self._problems = problems
         self._binary_cost = binary_cost
-        tried = [ledger.variants[number] for number in np.flatnonzero(ledger.tried)]
+        tried = [ledger.variants[number] for number in np.flatnonzero(ledger.tried).tolist()]
         self._pool = untried(ledger.space, tried)
         self.finished = False  # no untried variant is left
 

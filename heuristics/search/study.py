@@ -62,7 +62,7 @@ def _trials(ledger: Ledger) -> Iterator[FrozenTrial]:
     """A variant that failed is worth 0, so that TPE steers away from its like."""
     distributions, timings = _distributions(ledger), ledger.timings()
     merit, rows = merits(timings), np.bincount(timings.variant, minlength=len(ledger.variants))
-    for number in np.flatnonzero(ledger.tried):
+    for number in np.flatnonzero(ledger.tried).tolist():
         variant = ledger.variants[number]
         if all(variant.get(name) in domain for name, domain in ledger.space.domains.items()):
             yield optuna.trial.create_trial(

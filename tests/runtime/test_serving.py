@@ -23,7 +23,7 @@ def launches(gemm, monkeypatch):
         return lambda tensors, workspace: made.append(steps)
 
     monkeypatch.setattr("kernelpick.jit.plan.make_launcher", make_launcher)
-    monkeypatch.setattr("kernelpick.runtime._compile", lambda program: [])
+    monkeypatch.setattr("kernelpick.building.compile_program", lambda program: [])
     return made
 
 
