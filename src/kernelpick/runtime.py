@@ -17,7 +17,7 @@ from kernelpick.jit.backend import CompileError, context_of
 from kernelpick.jit.device import Device, current_device, device_of
 from kernelpick.jit.program import Program, lower
 from kernelpick.jit.tensors import arrange, layouts_of
-from kernelpick.logs import log, log_pick, show_if_asked
+from kernelpick.logs import log, log_pick, record_problem, show_if_asked
 from kernelpick.models import load_models, staleness
 from kernelpick.pins import pinned
 from kernelpick.rejections import rejected_variants
@@ -194,10 +194,12 @@ class Engine:
         if len(plans) < 2:
             return self.plan(*tensors, **values)
         plan = fastest_plan(plans, binaries, tensors, device)
+        record_problem(self.name, problem)
         log_pick(self.name, problem, plan.variant, "measured")
         return plan
 
     def _plan(self, problem: Problem, device: Device, wishes: Wishes) -> Plan:
+        record_problem(self.name, problem)
         return self._first_that_builds(
             problem, device.target, wishes, lambda program, _: load_program(self._spec, program, device)
         )

@@ -23,6 +23,11 @@ def model_dir() -> Path:
     return Path(chosen).expanduser().absolute() if chosen else cache_dir() / "models"
 
 
+def record_dir() -> Path | None:
+    chosen = os.environ.get("KERNELPICK_RECORD")
+    return Path(chosen).expanduser() if chosen else None
+
+
 def compile_timeout() -> float:
     text = os.environ.get("KERNELPICK_COMPILE_TIMEOUT") or "120"
     try:

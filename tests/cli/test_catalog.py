@@ -2,7 +2,10 @@ from pathlib import Path
 
 import pytest
 
+import kernelpick as kp
+from kernelpick.cli import demo
 from kernelpick.jit.code_object import amdgpu_metadata
+from kernelpick.jit.device import current_device
 from support import KERNELS, run_python, without_gpu, write_toy
 
 PROBLEM = "m=64,n=4096,k=4096,dtype=bf16"
@@ -105,3 +108,11 @@ def test_the_demo_on_a_gpu(cli):
     ran = cli("demo")
     assert ran.code == 0, ran.err
     assert "Every result is correct" in ran.out
+
+
+def test_the_demos_timed_half_on_small_problems(capsys):
+    engine = kp.engine("gemm")
+    problem = engine._spec.signature.problem({"m": 3, "n": 32, "k": 64, "dtype": "fp16"})
+    demo._run_on(current_device(), engine, {"tiny": problem})
+    (row,) = [line.split() for line in capsys.readouterr().out.splitlines() if "tiny" in line]
+    assert float(row[4]) <= float(row[5])

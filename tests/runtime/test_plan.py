@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import kernelpick as kp
+from kernelpick.tables import read_problems
 from support import KERNELS, launch, toy_descriptors, write_toy
 
 SIZES = {"m": 4, "n": 32, "k": 256, "dtype": "fp16"}
@@ -105,3 +106,12 @@ def test_mode_measure_times_an_engines_leaders_once_on_copies(tmp_path, device, 
         engine(x, out)
         assert [plan.variant for plan in engine._plans.values()] == [engine.explain(x, out).leaders[2][0]]
     assert (races, out.tolist()) == ([3], [4] * 128)
+
+
+def test_recorded_calls_are_problems_to_sweep(tensors, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELPICK_RECORD", str(tmp_path / "calls"))
+    engine, (x, weight) = kp.engine("gemm"), tensors
+    for bias in (None, None, x[0, :32]):
+        engine.plan(x, weight, bias)
+    problems = read_problems(tmp_path / "calls" / "kernelpick-gemm.jsonl", engine._spec.signature)
+    assert [problem.values for problem in problems] == [SIZES | {"bias": bias} for bias in (False, True)]

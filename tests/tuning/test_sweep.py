@@ -12,7 +12,7 @@ import pytest
 from planted import FAULTS, KERNELS, write_planted
 
 import kernelpick as kp
-from support import HOST, write_toy
+from support import HOST, run_python, write_toy
 
 interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs the interpreter")
 
@@ -215,3 +215,20 @@ def test_check_finds_a_hosts_faults(cli, tmp_path, host, words):
 )
 def test_bad_options(cli, args, words):
     assert words in cli("sweep", *args).refused()
+
+
+def test_compare_times_both_models_picks_on_held_out_problems(cli, tmp_path, brief):
+    folder = write_toy(tmp_path / "engine", host=MANY_PROBLEMS)
+    report = cli("sweep", folder, "-o", tmp_path / "run", "--budget", "10m", "--compare", "--json").json
+    assert [report[name]["rows"] for name in ("guided", "random")] == [60, 60]
+    assert report["held_out_problems"] == 5
+    assert report["speed_of_guided_over_random"] > 0
+
+
+def test_dask_local_starts_its_own_cluster(tmp_path):
+    pytest.importorskip("distributed")
+    options = ["--budget", "all", "--no-fit", "--dask", "local", "--json"]
+    ran = run_python(
+        "-m", "kernelpick", "sweep", write_toy(tmp_path / "engine"), "-o", tmp_path / "run", *options
+    )
+    assert ran.json["statuses"] == {"ok": 14}
