@@ -1,0 +1,103 @@
+"""Whether the first picks for real model shapes make sound AMD code objects. No GPU is needed.
+
+    python benchmarks/gfx_picks.py [--count 80] [--arch gfx942]
+
+A pick passes a check when all of its launches do; one launch with a matrix instruction is enough. The engine
+is given no second choice. Each engine's shapes are in `data/<engine>_unseen.csv`.
+"""
+
+import argparse
+import io
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from elftools.elf.elffile import ELFFile
+
+from kernelpick import registry
+from kernelpick.building import default_compiler
+from kernelpick.cli.common import print_table
+from kernelpick.heuristics.selector import Wishes
+from kernelpick.jit.backend import CompileError, compiler_versions
+from kernelpick.jit.program import lower
+from kernelpick.tables import read_problems
+from kernelpick.variants.problem import Problem
+from kernelpick.variants.target import find_target
+from kernelpick.variants.template import Variant
+
+DATA = Path(__file__).parent / "data"
+ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
+CHECKS = ("compiles", "fits the LDS", "no spills", "MFMA or WMMA")
+
+# The upper half of an instruction's first word: the VOP3P prefix, then a 7-bit opcode. On CDNA, 0x58 and 0x59
+# only move accumulators, and gfx950 adds two 16-bit forms below 0x40.
+MFMA = [0xD380 | opcode for opcode in {0x35, 0x37, *range(0x40, 0x80)} - {0x58, 0x59}]
+WMMA = [0xCC00 | opcode for opcode in range(0x40, 0x50)]
+
+
+class Outcome(NamedTuple):
+    problem: Problem
+    variant: Variant
+    faults: dict[str, str]  # by the check that failed
+
+
+def matrix_instructions(code: bytes, arch: str) -> int:
+    """Counted by encoding: Triton has no AMD disassembler, and a system's is often too old for the arch."""
+    words = np.frombuffer(ELFFile(io.BytesIO(code)).get_section_by_name(".text").data(), "<u4")
+    return int(np.isin(words >> 16, MFMA if arch.startswith("gfx9") else WMMA).sum())
+
+
+def check(name: str, arch: str, problem: Problem) -> Outcome:
+    engine, target = registry.engine(name), find_target(arch)
+    variant = engine._selector(target).pick(problem, Wishes())
+    steps = lower(engine._spec, variant, problem, target).steps
+    # The compiler withholds a binary that does not fit, and here that is to be told from not compiling.
+    roomy = replace(target, lds_size=2**30)
+    try:
+        binaries = [default_compiler().get(step.request, roomy).binary for step in steps]
+    except CompileError as error:
+        return Outcome(problem, variant, dict.fromkeys(CHECKS, "no binary") | {"compiles": str(error)})
+    faults = {}
+    if (lds := max(binary.shared_bytes for binary in binaries)) > target.lds_size:
+        faults["fits the LDS"] = f"needs {lds:,} bytes of {target.lds_size:,}"
+    if spills := max(binary.spills for binary in binaries):
+        faults["no spills"] = f"spills {spills} words a thread"
+    if not any(matrix_instructions(binary.code, arch) for binary in binaries):
+        faults["MFMA or WMMA"] = "has no matrix instruction"
+    return Outcome(problem, variant, faults)
+
+
+def survey(name: str, arch: str, count: int) -> list[Outcome]:
+    problems = read_problems(DATA / f"{name}_unseen.csv", registry.engine(name)._spec.signature, {})
+    return [check(name, arch, problem) for problem in problems[:count]]
+
+
+def tally(outcomes: Sequence[Outcome]) -> list[int]:
+    """Picks, distinct variants, and the picks that pass each check."""
+    passed = [sum(check not in each.faults for each in outcomes) for check in CHECKS]
+    return [len(outcomes), len({each.variant.id for each in outcomes}), *passed]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--count", type=int, default=80, help="how many of the shapes to take")
+    parser.add_argument("--arch", action="append", choices=ARCHS, help="default: all five")
+    args = parser.parse_args()
+    rows = []
+    for name in registry.shipped():
+        for arch in args.arch or ARCHS:
+            outcomes = survey(name, arch, args.count)
+            rows.append([name, arch, *tally(outcomes)])
+            for problem, variant, faults in outcomes:
+                if faults:
+                    print(f"{name} on {arch}, {problem}: {variant} {'; '.join(faults.values())}", flush=True)
+    print(f"\nTriton {compiler_versions()['triton']}")
+    print_table(["engine", "arch", "picks", "variants", *CHECKS], rows)
+
+
+if __name__ == "__main__":
+    main()
