@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from kernelpick import __version__
-from kernelpick.cli import catalog, demo, models, programs, sweep
+from kernelpick.cli import catalog, demo, doctor, models, programs, sweep
 from kernelpick.variants.errors import InputError, KernelpickError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 for command in (
     demo.demo,
+    doctor.doctor,
     catalog.expand,
     catalog.explain,
     catalog.compile,
