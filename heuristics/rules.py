@@ -1,4 +1,4 @@
-"""The rules that remove what cannot run: the arch, each pack's matchers and the hardware's limits."""
+"""The rules that remove what cannot run: the arch, the back end, matchers and the hardware's limits."""
 
 import itertools
 from collections import Counter
@@ -24,6 +24,7 @@ class Rules:
         if foreign:
             native = op("!", op("in", Ref(f"kernel.{TEMPLATE}"), foreign))
             self._rules.append((None, ExprMatcher(f"the template is for {target.arch}", native)))
+        self._rules += [(None, matcher) for matcher in _flydsl_rules(engine, target)]
         if rejected:
             same = [op("and", *itertools.starmap(has_value, variant.row.items())) for variant in rejected]
             self._rules.append((None, ExprMatcher("no sweep found it faulty", op("!", op("or", *same)))))
@@ -55,6 +56,22 @@ class Rules:
                 left[refused] = False
                 removed[matcher.name] += len(refused)
         return left, removed
+
+
+def _flydsl_rules(engine: EngineSpec, target: Target) -> list[Matcher]:
+    """The interpreter takes an NVIDIA target's picks, so it gets no FlyDSL variant either."""
+    templates = tuple(
+        str(each.id)
+        for each in engine.templates
+        if any(source.kind == "flydsl" for source in each.sources.values())
+    )
+    if not templates:
+        return []
+    other = op("!", op("in", Ref(f"kernel.{TEMPLATE}"), templates))
+    if target.vendor != "amd":
+        return [ExprMatcher("FlyDSL kernels need an AMD GPU", other)]
+    installed = op("present", Ref("compiler.flydsl"))
+    return [ExprMatcher("FlyDSL kernels need `pip install flydsl`", op("or", installed, other))]
 
 
 def has_value(field: str, value: Value) -> Expr:

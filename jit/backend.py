@@ -15,7 +15,7 @@ from kernelpick.variants.expr import Env
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import Source
 
-_MODULES = {"triton": "kernelpick.jit.triton_backend"}
+_MODULES = {"triton": "kernelpick.jit.triton_backend", "flydsl": "kernelpick.jit.flydsl_backend"}
 
 
 class CompileError(KernelpickError):
@@ -63,7 +63,7 @@ class Backend(Protocol):
         """The binary that a launch needs, and the launch's arguments in the kernel's order."""
 
     def compile(self, request: Request) -> Binary:
-        """Compile in this process. It may raise anything, hang or abort."""
+        """Compile in this process, which is a worker. It may raise anything, hang or abort."""
 
     def load(self, request: Request, binary: Binary) -> Kernel:
         """Put a binary on the current device."""

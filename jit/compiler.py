@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ import msgpack
 
 from kernelpick.cache import Cache
 from kernelpick.jit.backend import Binary, CompileError, Request, backend
-from kernelpick.jit.worker import Worker, WorkerError
+from kernelpick.jit.worker import LLVM_ERROR, Worker, WorkerError
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import Source
@@ -84,7 +85,8 @@ class Compiler:
             with self._worker(backend(request.source.kind).build()) as worker:
                 reply = worker.call(f"{__name__}:compile_here", pack_request(request), timeout=self.timeout)
         except WorkerError as error:
-            return str(error), False
+            reason = str(error)
+            return reason, LLVM_ERROR in reason and not re.search("out of memory|IO failure", reason)
         return reply if isinstance(reply, str) else Binary(**reply), True
 
     @contextmanager

@@ -25,6 +25,7 @@ import msgpack
 
 from kernelpick.variants.errors import InputError
 
+LLVM_ERROR = "LLVM ERROR: "  # starts the last message of a compiler that gives up and aborts
 _UNPACKING = {"max_buffer_size": 0, "use_list": False}  # no limit on size, and arrays as tuples
 _parent: socket.socket | None = None  # in a child, the way to its parent
 
@@ -121,7 +122,9 @@ class Worker:
         code = self._process.wait()
         cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
         tail = os.pread(self._log, 2000, max(os.fstat(self._log).st_size - 2000, 0)).decode(errors="replace")
-        last_words = "".join(f": {line}" for line in tail.strip().splitlines()[-1:])
+        lines = tail.strip().splitlines()
+        fatal = [line for line in lines if line.startswith(LLVM_ERROR)]  # details may follow it
+        last_words = "".join(f": {line}" for line in (fatal or lines)[-1:])
         kind = "killed" if -code in (signal.SIGKILL, signal.SIGTERM) else "aborted"
         return WorkerError(f"the process ended with {cause}{last_words}", kind)
 
@@ -143,6 +146,14 @@ def note(value: Any) -> None:
     """In a child, tell the parent how far the call has got."""
     if _parent:
         _parent.sendall(msgpack.packb(["note", value]))
+
+
+def printed() -> str:
+    """In a child, all that the running call and its subprocesses have printed."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    log = sys.stderr.fileno()
+    return os.pread(log, os.fstat(log).st_size, 0).decode(errors="replace")
 
 
 def serve(descriptor: int) -> None:

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 from triton.runtime.autotuner import Heuristics
 from triton.runtime.jit import JITFunction, KernelInterface
 
+from kernelpick.jit.fingerprint import fingerprint
 from kernelpick.jit.sources import import_file
-from kernelpick.jit.triton_backend.fingerprint import fingerprint
 from kernelpick.variants.errors import InputError, suggest
 from kernelpick.variants.template import Source
 

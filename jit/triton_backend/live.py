@@ -15,7 +15,7 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.errors import InterpreterError
 from triton.runtime.jit import JITFunction
 
-from kernelpick.jit.triton_backend.fingerprint import fingerprint
+from kernelpick.jit.fingerprint import fingerprint
 
 __all__ = ["Autotuner", "Bind", "Direct", "LiveKernel", "is_refusal"]
 

@@ -10,23 +10,31 @@ import inspect
 import re
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 _ABSENT = object()
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-_LIBRARIES = {"triton", "torch", "numpy", *sys.stdlib_module_names}  # known by name, and not looked into
+_COMPILERS = {"triton", "flydsl"}
+_LIBRARIES = {*_COMPILERS, "torch", "numpy", *sys.stdlib_module_names}  # known by name, and not looked into
 _SPECIAL_METHODS = ("__init__", "__call__")
 
 
-def fingerprint(kernel: Any) -> str:
-    return hashlib.sha256("\n".join(_describe(kernel, {})).encode()).hexdigest()
+class _Walk(NamedTuple):
+    seen: dict[int, int]
+    contents: Callable[[Any], Any]
 
 
-def _describe(value: Any, seen: dict[int, int]) -> Iterator[str]:
+def fingerprint(kernel: Any, contents: Callable[[Any], Any] = lambda value: value) -> str:
+    """`contents` gives what counts inside a back end's own wrappers, and any other value as it is."""
+    return hashlib.sha256("\n".join(_describe(kernel, _Walk({}, contents))).encode()).hexdigest()
+
+
+def _describe(value: Any, walk: _Walk) -> Iterator[str]:
     """Lines that change whenever the value's effect on a binary may."""
+    value, seen = walk.contents(value), walk.seen
     if type(value).__name__ == "constexpr":
         value = value.value
     if isinstance(value, partial):
@@ -36,7 +44,7 @@ def _describe(value: Any, seen: dict[int, int]) -> Iterator[str]:
     if isinstance(value, tuple | list | dict):
         yield f"{type(value).__name__} of {len(value)}"
         for item in value.items() if isinstance(value, dict) else value:
-            yield from _describe(item, seen)
+            yield from _describe(item, walk)
         return
     code = _unwrapped(value)
     named = isinstance(code, FunctionType | type | ModuleType)
@@ -52,9 +60,9 @@ def _describe(value: Any, seen: dict[int, int]) -> Iterator[str]:
                 value, "__dict__", {}
             )  # the interpreter's, or not
             yield f"noinline={flags.get('noinline')} debug={flags.get('debug')}"
-            yield from _describe_function(code, seen)
+            yield from _describe_function(code, walk)
         else:
-            yield from _describe(_members(code), seen)
+            yield from _describe(_members(code), walk)
 
 
 def _unwrapped(value: Any) -> Any:
@@ -78,30 +86,30 @@ def _members(value: Any) -> dict[str, Any]:
     return members | {"": value.__bases__ if isinstance(value, type) else type(value)}
 
 
-def _describe_function(function: FunctionType, seen: dict[int, int]) -> Iterator[str]:
+def _describe_function(function: FunctionType, walk: _Walk) -> Iterator[str]:
     paths: set[tuple[str, ...]]
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
     except (OSError, SyntaxError):  # generated, as a dataclass's methods are, or a lambda within a statement
         yield function.__code__.co_code.hex()
-        yield from _describe([function.__code__.co_names, function.__code__.co_consts], seen)
+        yield from _describe([function.__code__.co_names, function.__code__.co_consts], walk)
         paths = {(name,) for name in (*function.__code__.co_names, *function.__code__.co_freevars)}
     else:
         if isinstance(tree, ast.FunctionDef):
             tree.decorator_list = []
         yield ast.unparse(tree)
         paths = set(_paths(tree))
-    yield from _describe([function.__defaults__, function.__kwdefaults__], seen)
+    yield from _describe([function.__defaults__, function.__kwdefaults__], walk)
     scope = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
     arguments = inspect.signature(function, follow_wrapped=False).parameters
     for root, *attributes in sorted(paths):
         value = _ABSENT if root in arguments else scope.get(root, _ABSENT)
-        if isinstance(value, ModuleType) and value.__name__.partition(".")[0] == "triton":
+        if isinstance(value, ModuleType) and value.__name__.partition(".")[0] in _COMPILERS:
             attributes = []  # covered by the compiler's build; the interpreter patches its contents
         value = reduce(_attribute, attributes, value)
         if value is not _ABSENT:
             yield root
-            yield from _describe(value, seen)
+            yield from _describe(value, walk)
 
 
 def _attribute(owner: Any, name: str) -> Any:
