@@ -145,13 +145,15 @@ def test_models_that_are_present_borrowed_stale_or_damaged(monkeypatch):
 
 
 def test_the_linker_is_rocms_or_else_tritons(tmp_path, monkeypatch):
-    def found(triton):
-        return list(toolchain.check_flydsl(Probe(), triton))[-1].found
-
+    pytest.importorskip("flydsl")
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
-    assert found(Probe()) == "none for FlyDSL"
-    assert found(Probe({"links": True})) == "Triton's"
+    assert toolchain.facts_here("flydsl")["linker"] == "Triton's"
     for folder in ("llvm/bin", "amdgcn/bitcode"):
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "llvm/bin/ld.lld").touch()
-    assert found(Probe({"links": True})) == f"ROCm's, in {tmp_path}"
+    assert toolchain.facts_here("flydsl")["linker"] == f"ROCm's, in {tmp_path}"
+
+
+def test_another_flydsl_and_no_linker_are_notes():
+    findings = toolchain.check_flydsl(Probe({"version": "0.4.2", "linker": None}))
+    assert [(each.topic, each.status) for each in findings] == [("flydsl", "note"), ("linker", "note")]

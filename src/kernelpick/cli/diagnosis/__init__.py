@@ -13,7 +13,7 @@ def diagnose() -> list[Finding]:
         "gpu": lambda: toolchain.check_gpu(torch),
         "torch": lambda: toolchain.check_torch(torch),
         "triton": lambda: toolchain.check_triton(triton),
-        "flydsl": lambda: toolchain.check_flydsl(flydsl, triton),
+        "flydsl": lambda: toolchain.check_flydsl(flydsl),
         "c compiler": lambda: toolchain.check_c_compiler(needed=gpu is not None),
         "settings": state.check_settings,
         "cache": state.check_cache,

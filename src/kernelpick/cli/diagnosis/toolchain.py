@@ -16,8 +16,10 @@ from typing import Any, NamedTuple
 from kernelpick.cli.diagnosis.finding import Finding
 from kernelpick.jit.device import current_device, interpreting
 from kernelpick.jit.worker import Worker, WorkerError
+from kernelpick.variants.errors import InputError
 
 OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
+FLYDSL = (0, 5)
 SECONDS = 120  # for one import or one C compile
 _GET_TRITON = "install the Triton that your torch requires: ROCm's comes from the same index as its torch"
 
@@ -46,15 +48,24 @@ def facts_here(package: str) -> dict[str, Any]:
     module = import_module(package)
     facts: dict[str, Any] = {"version": str(module.__version__)}
     if package == "flydsl":
-        import_module("flydsl.compiler")  # the package alone loads none of its native code
-    if package == "triton":
-        facts["links"] = Path(module.__path__[0], "backends/amd/lib").is_dir()
+        facts["linker"] = _flydsl_linker()
     if package == "torch":
         facts["build"] = "ROCm" if module.version.hip else "CUDA" if module.version.cuda else "the CPU"
         if device := current_device():
             target = {fact: getattr(device.target, fact) for fact in ("arch", "product", "cu_count")}
             facts["gpu"] = {"name": device.name, **target}
     return facts
+
+
+def _flydsl_linker() -> str | None:
+    from kernelpick.jit.flydsl_backend import toolkit
+
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            root = toolkit.rocm_path(Path(scratch))
+        except InputError:
+            return None
+    return "Triton's" if root == Path(scratch) else f"ROCm's, in {root}"
 
 
 def check_gpu(torch: Probe) -> Iterator[Finding]:
@@ -117,19 +128,23 @@ def _check_providers() -> Iterator[Finding]:
             yield Finding("triton", "problem", f"{both} overwrite each other in {folder}", advice)
 
 
-def check_flydsl(flydsl: Probe, triton: Probe) -> Iterator[Finding]:
-    if flydsl.facts:
-        yield Finding("flydsl", "ok", flydsl.facts["version"])
+def check_flydsl(flydsl: Probe) -> Iterator[Finding]:
+    """Its gaps are only notes, since no shipped engine needs it."""
+    advice = "for FlyDSL kernels only: pip install 'flydsl=={}.{}.*'".format(*FLYDSL)
+    if not flydsl.facts:
+        yield Finding("flydsl", "note", _absence(flydsl), advice)
+        return
+    version = flydsl.facts["version"]
+    if _release(version) == FLYDSL:
+        yield Finding("flydsl", "ok", f"{version}, which is supported")
     else:
-        yield Finding("flydsl", "note", _absence(flydsl), "for FlyDSL kernels only: pip install flydsl")
-    named = filter(None, map(os.environ.get, ("ROCM_PATH", "ROCM_ROOT", "ROCM_HOME")))
-    rocm = Path(next(named, "/opt/rocm"))
-    if (rocm / "llvm/bin/ld.lld").is_file() and (rocm / "amdgcn/bitcode").is_dir():
-        yield Finding("linker", "ok", f"ROCm's, in {rocm}")
-    elif triton.facts.get("links"):
-        yield Finding("linker", "ok", "Triton's")
+        yield Finding("flydsl", "note", f"{version} is not supported", advice)
+    if linker := flydsl.facts["linker"]:
+        yield Finding("linker", "ok", linker)
     else:
-        yield Finding("linker", "note", "none for FlyDSL", "install Triton, or set ROCM_PATH to a ROCm")
+        yield Finding(
+            "linker", "note", "none for FlyDSL", "install Triton, or set ROCM_PATH to ROCm's folder"
+        )
 
 
 def check_c_compiler(*, needed: bool) -> Iterator[Finding]:
