@@ -49,7 +49,12 @@ def load_models(engine: EngineSpec, target: Target) -> list[Shortlisted]:
 def origin_of(engine: EngineSpec, device: str, versions: Mapping[str, str | None]) -> dict[str, str]:
     """What a sweep's timings, and so its model, depend on."""
     identity = {"engine": engine.name, "engine_id": str(engine.id), "kernels": _kernels_digest(engine)}
-    return {**identity, "device": device, **{name: version for name, version in versions.items() if version}}
+    used = {"torch", *(source.kind for template in engine.templates for source in template.sources.values())}
+    return {
+        **identity,
+        "device": device,
+        **{name: each for name, each in versions.items() if each and name in used},
+    }
 
 
 def staleness(engine: EngineSpec, model: Model) -> str | None:

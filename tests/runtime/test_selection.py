@@ -7,7 +7,7 @@ import pytest
 import kernelpick as kp
 from kernelpick.heuristics.selector import Wishes
 from kernelpick.heuristics.storage import FILTER_ROLE, RANKER_ROLE, load_model, save_model
-from kernelpick.models import installed_path
+from kernelpick.models import installed_path, origin_of
 from kernelpick.registry import shipped
 from kernelpick.variants.expr import parse
 from kernelpick.variants.target import find_target
@@ -204,3 +204,8 @@ def test_with_no_variant_the_error_says_which_rule_removed_what(tmp_path):
     assert (len(engine.variants("gfx950")), len(engine.variants("h100"))) == (3, 0)
     with pytest.raises(kp.NoVariantError, match="3 by the rule 'the template is for sm_90'"):
         engine.pick(n=40, target="h100")
+
+
+def test_a_model_depends_only_on_the_compilers_that_its_engine_uses():
+    origin = origin_of(kp.engine("gemm")._spec, "H100", {"torch": "2", "triton": "3", "flydsl": "0.5"})
+    assert origin.keys() & {"torch", "triton", "flydsl"} == {"torch", "triton"}
