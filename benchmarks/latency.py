@@ -71,7 +71,8 @@ def against_catalog_size():
         for folder in folders * PROCESSES:
             runs[folder].append(json.loads(subprocess.check_output([sys.executable, __file__, folder])))
         for folder, figures in runs.items():
-            imports, first, later = map(median, zip(*figures, strict=True))
+            # A shared machine slows whole processes at a time, so the quickest of each size is taken.
+            imports, first, later = map(min, zip(*figures, strict=True))
             size = len(kp.engine(folder).variants())
             print(
                 f"{size:>9,} variants: imports {imports:.0f} ms, "
