@@ -31,6 +31,11 @@ class Request(NamedTuple):
     code: str  # a digest of the source, its helpers and their globals
     spec: str  # the back end's JSON: types, compile-time values, specialisation, options
 
+    def check_code(self, found: str) -> None:
+        """A worker reads the source anew, and must not store other code's binary under this request."""
+        if found != self.code:
+            raise InputError(f"{self.source.path} or one of its helpers changed after it was loaded; restart")
+
 
 @dataclass(frozen=True)
 class Binary:

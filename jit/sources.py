@@ -4,13 +4,18 @@ import hashlib
 import importlib
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import module_from_spec
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
-from kernelpick.variants.errors import InputError
+from kernelpick.variants.errors import InputError, suggest
+from kernelpick.variants.template import Source
+
+T = TypeVar("T")
 
 _PREFIX = "_kernelpick_pack_"
 _guard = threading.Lock()
@@ -54,3 +59,24 @@ def import_file(folder: Path, path: Path) -> ModuleType:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         hint = f"; write `from .{missing} import ...`" if (path.parent / f"{missing}.py").exists() else ""
         raise InputError(f"{path} cannot be imported: {type(error).__name__}: {error}{hint}") from error
+
+
+def find_entry(source: Source, kind: type, what: str) -> Any:
+    """The source's entry, which must be of this kind."""
+    module = import_file(source.folder, source.path)
+    found = {name: value for name, value in vars(module).items() if isinstance(value, kind)}
+    if source.entry not in found:
+        raise InputError(f"{source.path} has no {what} {source.entry!r}; {suggest(source.entry, found)}")
+    return found[source.entry]
+
+
+def once_per_source(load: Callable[[Source], T]) -> Callable[[Source], T]:
+    """Keeps each result for as long as its engine lives."""
+    loaded: WeakKeyDictionary[Source, T] = WeakKeyDictionary()
+
+    def cached(source: Source) -> T:
+        if source not in loaded:
+            loaded[source] = load(source)
+        return loaded[source]
+
+    return cached

@@ -27,7 +27,6 @@ from kernelpick.jit.flydsl_backend.module import read_module
 from kernelpick.jit.flydsl_backend.specialise import CONSTEXPR, SCALAR, SCALARS, STREAM, TENSOR
 from kernelpick.jit.worker import printed
 from kernelpick.variants.dtypes import DTYPES
-from kernelpick.variants.errors import InputError
 
 _SETTINGS = ("FLYDSL_COMPILE_OPT_LEVEL", "FLYDSL_COMPILE_LLVM_DIR", "FLYDSL_DEBUG_ENABLE_DEBUG_INFO")
 _FORCED = {
@@ -52,8 +51,7 @@ def _release() -> str:
 
 def compile(request: Request) -> Binary:
     entry = entry_of(request.source)
-    if entry.code != request.code:
-        raise InputError(f"{request.source.path} or one of its helpers changed after it was loaded; restart")
+    request.check_code(entry.code)
     spec = json.loads(request.spec)
     compiled = _compile(entry.function, spec, request.arch)
     artifact = compiled._keepalive

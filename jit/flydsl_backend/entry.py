@@ -4,15 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from flydsl.compiler.jit_argument import resolve_signature
 from flydsl.compiler.jit_function import JitFunction
 from flydsl.compiler.kernel_function import KernelFunction
 
 from kernelpick.jit.fingerprint import fingerprint
-from kernelpick.jit.sources import import_file
-from kernelpick.variants.errors import InputError, suggest
+from kernelpick.jit.sources import find_entry, once_per_source
 from kernelpick.variants.template import Source
 
 
@@ -23,23 +21,9 @@ class Entry:
     code: str
 
 
-_entries: WeakKeyDictionary[Source, Entry] = WeakKeyDictionary()
-
-
+@once_per_source
 def entry_of(source: Source) -> Entry:
-    if source not in _entries:
-        _entries[source] = _load(source)
-    return _entries[source]
-
-
-def _load(source: Source) -> Entry:
-    module = import_file(source.folder, source.path)
-    functions = {name: value for name, value in vars(module).items() if isinstance(value, JitFunction)}
-    if source.entry not in functions:
-        raise InputError(
-            f"{source.path} has no @flyc.jit function {source.entry!r}; {suggest(source.entry, functions)}"
-        )
-    function = functions[source.entry]
+    function = find_entry(source, JitFunction, "@flyc.jit function")
     return Entry(function, resolve_signature(function.func).parameters, fingerprint(function, _contents))
 
 

@@ -18,7 +18,6 @@ from kernelpick.jit.backend import Binary, Request
 from kernelpick.jit.code_object import amdgpu_metadata
 from kernelpick.jit.triton_backend.entry import entry_of
 from kernelpick.jit.triton_backend.specialise import CONSTEXPR, gpu_target
-from kernelpick.variants.errors import InputError
 
 # These change the output too, but are missing from Triton's own list.
 _SETTINGS = ("TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH", "TRITON_OVERRIDE_ARCH", "PTXAS_OPTIONS")
@@ -45,8 +44,7 @@ def _release() -> str:
 
 def compile(request: Request) -> Binary:
     entry = entry_of(request.source)
-    if entry.code != request.code:
-        raise InputError(f"{request.source.path} or one of its helpers changed after it was loaded; restart")
+    request.check_code(entry.code)
     spec = json.loads(request.spec)
     signature, constants, attributes = {}, {}, {}
     for place, (param, (kind, detail)) in enumerate(zip(entry.params, spec["params"], strict=True)):

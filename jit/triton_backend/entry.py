@@ -3,14 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from triton.runtime.autotuner import Heuristics
 from triton.runtime.jit import JITFunction, KernelInterface
 
 from kernelpick.jit.fingerprint import fingerprint
-from kernelpick.jit.sources import import_file
-from kernelpick.variants.errors import InputError, suggest
+from kernelpick.jit.sources import find_entry, once_per_source
+from kernelpick.variants.errors import InputError
 from kernelpick.variants.template import Source
 
 
@@ -22,23 +21,9 @@ class Entry:
     code: str
 
 
-_entries: WeakKeyDictionary[Source, Entry] = WeakKeyDictionary()
-
-
+@once_per_source
 def entry_of(source: Source) -> Entry:
-    if source not in _entries:
-        _entries[source] = _load(source)
-    return _entries[source]
-
-
-def _load(source: Source) -> Entry:
-    module = import_file(source.folder, source.path)
-    kernels = {name: value for name, value in vars(module).items() if isinstance(value, KernelInterface)}
-    if source.entry not in kernels:
-        raise InputError(
-            f"{source.path} has no Triton kernel {source.entry!r}; {suggest(source.entry, kernels)}"
-        )
-    kernel, heuristics = kernels[source.entry], {}
+    kernel, heuristics = find_entry(source, KernelInterface, "Triton kernel"), {}
     while isinstance(kernel.fn, KernelInterface):
         if isinstance(kernel, Heuristics):
             heuristics.update(kernel.values)

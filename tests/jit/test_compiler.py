@@ -3,7 +3,6 @@ from dataclasses import replace
 
 import pytest
 
-from kernelpick.cache import Cache
 from kernelpick.jit import triton_backend
 from kernelpick.jit.backend import CompileError
 from kernelpick.jit.code_object import amdgpu_metadata
@@ -19,13 +18,6 @@ from support import HELPERS, KERNELS, launch, write_toy
 GFX942 = find_target("gfx942")
 GEMM = load_engine(shipped()["gemm"])
 TILE = {"block_m": 64, "block_n": 64, "block_k": 64, "num_warps": 4, "num_stages": 2}
-
-
-@pytest.fixture(scope="module")
-def compiler(tmp_path_factory):
-    compiler = Compiler(Cache(tmp_path_factory.mktemp("binaries")), timeout=120)
-    yield compiler
-    compiler.interrupt()
 
 
 def toy_request(folder, n=64, layouts=None, target=GFX942):

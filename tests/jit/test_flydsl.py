@@ -22,13 +22,6 @@ pytest.importorskip("flydsl")
 GFX942 = find_target("gfx942")
 
 
-@pytest.fixture(scope="module")
-def compiler(tmp_path_factory):
-    compiler = Compiler(Cache(tmp_path_factory.mktemp("binaries")), timeout=120)
-    yield compiler
-    compiler.interrupt()
-
-
 def request_of(folder, n=1000, layouts=None, target=GFX942):
     engine = load_engine(folder)
     problem = engine.signature.problem({"n": n}, layouts)
