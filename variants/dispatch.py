@@ -9,7 +9,7 @@ from kernelpick.variants.dtypes import DTYPES
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.expr import Env, Expr, Lit, Value, evaluate, op
 from kernelpick.variants.matcher import ExprMatcher, Matcher
-from kernelpick.variants.problem import SMALL_STORAGE, Layout, Problem, TensorSpec, whole
+from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE, Layout, Problem, TensorSpec, whole
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import Source, Variant
 from kernelpick.variants.workload import Work, Workload
@@ -26,7 +26,16 @@ class Buffer(NamedTuple):
     offset: int | None = None
 
 
-Argument: TypeAlias = "Buffer | Value"
+class Tiles(NamedTuple):
+    """A tensor descriptor argument: a view of a buffer, which the kernel reads or writes in whole blocks."""
+
+    buffer: Buffer
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
+
+
+Argument: TypeAlias = "Buffer | Tiles | Value"
 
 
 class Launch(NamedTuple):
@@ -72,11 +81,52 @@ class Intermediate:
 
 
 @dataclass(frozen=True)
+class TilesFormula:
+    tensor: str
+    block: tuple[Expr, ...]
+    shape: tuple[Expr, ...] | None  # None, here and below, for the tensor's own
+    strides: tuple[Expr, ...] | None
+
+    def of(self, buffer: Buffer, env: Env) -> Tiles:
+        def sizes(axes: Sequence[Expr]) -> tuple[int, ...]:
+            return tuple(
+                whole(evaluate(axis, env), f"`{axis}`, in {self.tensor}'s descriptor,") for axis in axes
+            )
+
+        layout, block = buffer.layout, sizes(self.block)
+        shape = layout.dims if self.shape is None else sizes(self.shape)
+        strides = layout.strides if self.strides is None else sizes(self.strides)
+        if len(shape) != len(block):
+            raise InputError(f"{self.tensor} has {len(shape)} axes, and its descriptor's block {len(block)}")
+        width = DTYPES[layout.dtype].size
+        # A stride along a dimension of one element is never taken, but the hardware checks it all the same.
+        spare = [1 if axis == len(shape) - 1 else POINTER_ALIGNMENT for axis in range(len(shape))]
+        strides = tuple(
+            stride if dim > 1 else other for dim, stride, other in zip(shape, strides, spare, strict=True)
+        )
+        needs = {
+            "an address that is a multiple of 16": layout.aligned,
+            "a last stride of 1": strides[-1] == 1,
+            "strides that are positive multiples of 16 bytes": all(
+                0 < stride * width < 2**40 and stride * width % 16 == 0 for stride in strides[:-1]
+            ),
+            "sizes from 1 to 2**31 - 1": all(0 < dim < 2**31 for dim in shape),
+            "to stay within the tensor": layout._replace(dims=shape, strides=strides).span <= layout.span,
+        }
+        for need in (need for need, met in needs.items() if not met):
+            raise InputError(
+                f"the descriptor of {self.tensor} (shape {list(shape)}, strides {list(strides)}) "
+                f"needs {need}; give its pack a matcher that says so"
+            )
+        return Tiles(buffer, shape, strides, block)
+
+
+@dataclass(frozen=True)
 class LaunchFormula:
     name: str
     when: Expr
     grid: tuple[Expr, Expr, Expr]
-    args: Mapping[str, Expr | str]  # a string names a tensor or an intermediate
+    args: Mapping[str, Expr | TilesFormula | str]  # a string names a tensor or an intermediate
     constants: Mapping[str, Expr]
     options: Mapping[str, Expr]
     int_alignment: int
@@ -151,10 +201,7 @@ class ExprDispatch:
             x, y, z = (whole(evaluate(axis, env), f"the grid of {formula.name!r}") for axis in formula.grid)
             if x and y and z:
                 sources = variant.template.sources
-                args = {
-                    name: buffers.get(arg) if isinstance(arg, str) else evaluate(arg, env)
-                    for name, arg in formula.args.items()
-                }
+                args = {name: _argument(arg, buffers, env) for name, arg in formula.args.items()}
                 options = {name: evaluate(expr, env) for name, expr in formula.options.items()}
                 launches.append(
                     Launch(
@@ -168,6 +215,14 @@ class ExprDispatch:
                     )
                 )
         return Schedule(tuple(launches), size)
+
+
+def _argument(formula: Expr | TilesFormula | str, buffers: Mapping[str, Buffer], env: Env) -> Argument:
+    if isinstance(formula, str):
+        return buffers.get(formula)
+    if isinstance(formula, TilesFormula):
+        return formula.of(buffers[formula.tensor], env) if formula.tensor in buffers else None
+    return evaluate(formula, env)
 
 
 def _holds(when: Expr, env: Env) -> bool:

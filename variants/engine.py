@@ -4,16 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal, TypeAlias
 from uuid import UUID
 
 from kernelpick.variants.catalog import Catalog
 from kernelpick.variants.dispatch import Dispatch, Schedule
-from kernelpick.variants.expr import Env, Expr, Ref, op
+from kernelpick.variants.expr import Env, Expr, Lit, Ref, op
 from kernelpick.variants.fields import Field
 from kernelpick.variants.matcher import Matcher
 from kernelpick.variants.problem import Problem, Signature
 from kernelpick.variants.template import TEMPLATE, Template, Variant
 from kernelpick.variants.workload import Workload
+
+# "once_checked": when named, and unasked once a sweep has put the variant on a model's shortlist.
+Runs: TypeAlias = Literal["always", "once_checked", "when_named"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +28,8 @@ class Pack:
     templates: tuple[Template, ...]
     matchers: tuple[Matcher, ...]
     dispatch: Dispatch
+    runs: Runs = "always"
+    precedence: Expr = Lit(0)  # with no model, a pack with more comes before any with less
 
     @cached_property
     def holds(self) -> Expr:

@@ -68,7 +68,8 @@ class _Builder:
             if first != here:
                 raise here.fault(f"{first.file} ({first.path}) already lists the kernel {ukd.descriptor.id}")
             templates.append(self.template(ukd, kdp, [launch.name for launch in dispatch.launches]))
-        return Pack(kdp.name, tuple(templates), tuple(matchers), dispatch)
+        precedence = self.graph_scope.read(kdp.precedence, place / "precedence")
+        return Pack(kdp.name, tuple(templates), tuple(matchers), dispatch, kdp.runs, precedence)
 
     def matcher(self, found: Found[Umd]) -> ExprMatcher:
         umd = found.descriptor

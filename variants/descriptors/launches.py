@@ -5,9 +5,10 @@ from typing import Any
 
 from kernelpick.variants.descriptors.declarations import NAMESPACES, build_tensor, check_names
 from kernelpick.variants.descriptors.files import Found, Place
-from kernelpick.variants.descriptors.schema import LaunchEntry, Udd
+from kernelpick.variants.descriptors.schema import LaunchEntry, TilesEntry, Udd
 from kernelpick.variants.descriptors.scope import Scope
-from kernelpick.variants.dispatch import ExprDispatch, Intermediate, LaunchFormula
+from kernelpick.variants.dispatch import ExprDispatch, Intermediate, LaunchFormula, TilesFormula
+from kernelpick.variants.errors import suggest
 from kernelpick.variants.expr import Expr
 from kernelpick.variants.workload import Work
 
@@ -38,6 +39,12 @@ def _launch(entry: LaunchEntry, buffers: Collection[str], scope: Scope, place: P
 
     for name in entry.args.keys() & entry.constants.keys():
         raise (place / "constants" / name).fault("is also in 'args'; remove one")
+    for name in entry.tensor_descriptors.keys() & {*entry.args, *entry.constants}:
+        raise (place / "tensor_descriptors" / name).fault("is also in 'args' or 'constants'; remove one")
+    tiles = {
+        name: _tiles(each, buffers, late, place / "tensor_descriptors" / name)
+        for name, each in entry.tensor_descriptors.items()
+    }
     pointers = {
         name: source.removeprefix("$")
         for name, source in entry.args.items()
@@ -49,9 +56,28 @@ def _launch(entry: LaunchEntry, buffers: Collection[str], scope: Scope, place: P
         name=entry.name,
         when=scope.read(entry.when, place / "when"),
         grid=(x, y, z),
-        args={**pointers, **scalars},
+        args={**pointers, **tiles, **scalars},
         constants=formulas("constants", entry.constants, late),
         options=formulas("options", entry.options, scope),
         int_alignment=entry.int_alignment,
         hints=Work(**formulas("work", dict(entry.work), scope)),
     )
+
+
+def _tiles(entry: TilesEntry, buffers: Collection[str], scope: Scope, place: Place) -> TilesFormula:
+    if entry.tensor not in buffers:
+        raise (place / "tensor").fault(
+            f"there is no tensor {entry.tensor!r}; {suggest(entry.tensor, buffers)}"
+        )
+    if (entry.shape is None) != (entry.strides is None):
+        raise place.fault("give both of 'shape' and 'strides', or neither")
+
+    def axes(key: str, sources: list[Any] | None) -> tuple[Expr, ...] | None:
+        if sources is None:
+            return None
+        if len(sources) != len(entry.block):
+            raise (place / key).fault(f"must have {len(entry.block)} entries, as 'block' has")
+        return tuple(scope.read(source, place / key / axis) for axis, source in enumerate(sources))
+
+    block = axes("block", entry.block) or ()
+    return TilesFormula(entry.tensor, block, axes("shape", entry.shape), axes("strides", entry.strides))

@@ -6,6 +6,7 @@ from uuid import UUID
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from kernelpick.variants.engine import Runs
 from kernelpick.variants.errors import suggest
 from kernelpick.variants.fields import FieldType
 
@@ -118,6 +119,8 @@ class Kdp(Descriptor):
     dispatch: Id
     matchers: list[Id]
     arch: list[Arch] = []
+    runs: Runs = "always"
+    precedence: Formula = 0
     kernelDescriptors: Annotated[list[str | dict[str, Any]], Field(min_length=1)]
 
 
@@ -142,11 +145,19 @@ class WorkHints(Part):
     unique_bytes: Formula = 0
 
 
+class TilesEntry(Part):
+    tensor: Name
+    block: Annotated[list[Formula], Field(min_length=1, max_length=5)]
+    shape: list[Formula] | None = None
+    strides: list[Formula] | None = None
+
+
 class LaunchEntry(Part):
     name: Name
     when: Formula = True
     grid: Grid
     args: dict[Name, Formula]
+    tensor_descriptors: dict[Name, TilesEntry] = {}
     constants: dict[Name, Formula] = {}
     options: dict[Name, Formula] = {}
     int_alignment: Literal[1, 2, 4, 8, 16] = 16

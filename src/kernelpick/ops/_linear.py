@@ -1,4 +1,4 @@
-"""torch's operations, on the shipped engines. None of them ever benchmarks."""
+"""`linear`, with its gradients."""
 
 import math
 from collections.abc import Callable
@@ -10,8 +10,6 @@ import torch
 from kernelpick.jit.tensors import check_tensor
 from kernelpick.registry import engine
 from kernelpick.variants.errors import InputError
-
-__all__ = ["linear"]
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
