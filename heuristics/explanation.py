@@ -1,5 +1,7 @@
 """Why a pick is what it is."""
 
+import hashlib
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -39,12 +41,19 @@ class Explanation:
     def winner(self) -> Variant:
         return self.leaders[0][0]
 
+    @property
+    def selection_id(self) -> str:
+        """The request's hash and the winner's id. The request is the engine, the arch and the problem."""
+        request = json.dumps([self.engine, self.target.arch, self.problem.env], sort_keys=True)
+        return f"{hashlib.sha256(request.encode()).hexdigest()[:16]}:{self.winner.id}"
+
     def to_json(self) -> dict[str, Any]:
         return {
             "engine": self.engine,
             "target": {"arch": self.target.arch, "product": self.target.product},
             "problem": self.problem.values,
             "winner": self.winner.to_json(),
+            "selection_id": self.selection_id,
             "source": self.source,
             "catalog": self.catalog,
             "shortlist": self.shortlist,

@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from kernelpick.heuristics.rounds import Round, Rounds
+from kernelpick.heuristics.routing import routes
 from kernelpick.heuristics.wishes import knob_matchers
 from kernelpick.variants.errors import InputError, NoVariantError
 from kernelpick.variants.expr import Expr, Lit, Ref, Value, op
@@ -54,17 +55,18 @@ class Invariance:
         not on knobs that set other fields.
         """
         rest = tuple(item for item in problem.symbols.items() if item[0] not in self._batch)
-        return self._choose(rest, tuple(item for item in knobs.items() if item[0] in self._fields))
+        telling = {*self._fields, *routes(self._rounds.engine, knobs)}
+        return self._choose(rest, tuple(item for item in knobs.items() if item[0] in telling))
 
     def _best_values(self, rest: Pairs, knobs: Pairs) -> Pairs:
         if not self._fields:
             return ()
-        rules = [*knob_matchers(dict(knobs)), *self._for_every_batch]
+        rules = [*knob_matchers(self._rounds.engine, dict(knobs)), *self._for_every_batch]
         scores: defaultdict[Pairs, list[float]] = defaultdict(list)
         for size in BATCHES:
             problem = Problem(self._rounds.engine.signature, dict.fromkeys(self._batch, size) | dict(rest))
             try:
-                found = next(self._rounds.open(problem, rules))
+                found = next(self._rounds.open(problem, rules, dict(knobs)))
             except NoVariantError as error:
                 if scores:
                     break  # this batch is past the hardware's limits

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from kernelpick.heuristics import prior
 from kernelpick.heuristics.explanation import Source
 from kernelpick.heuristics.ranking import Ranking, rank_candidates
+from kernelpick.heuristics.routing import held_back, with_precedence
 from kernelpick.heuristics.rules import Rules
 from kernelpick.heuristics.shortlisted import Shortlisted, in_tie_order
 from kernelpick.variants.catalog import MAX_POINTS, Catalog
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, NoVariantError
-from kernelpick.variants.expr import Env, Expr
+from kernelpick.variants.expr import Env, Expr, Value
 from kernelpick.variants.matcher import Matcher
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
@@ -68,7 +69,14 @@ class Rounds:
         """The prior's estimate."""
         return prior.estimate(self.engine.workload, self.target)
 
-    def open(self, problem: Problem, extra: Sequence[Matcher], fewest: int = 1) -> Iterator[Round]:
+    @cached_property
+    def untrained(self) -> Expr:
+        """What is least for the pick, when there is no model."""
+        return with_precedence(self.seconds, self.engine)
+
+    def open(
+        self, problem: Problem, extra: Sequence[Matcher], knobs: Mapping[str, Value], fewest: int = 1
+    ) -> Iterator[Round]:
         """The shortlists of which `fewest` variants pass, and then the catalog.
 
         Each round has at least one variant. If there is none at all, this raises and says why.
@@ -81,7 +89,10 @@ class Rounds:
         any_found = False
         for model, shortlisted in tries:
             candidates = model.catalog if model and shortlisted else self.catalog
-            passed, removed = self.rules.apply(candidates, env, extra)
+            checked = None if shortlisted else [variant for each in self.models for variant in each.variants]
+            passed, removed = self.rules.apply(
+                candidates, env, [*extra, *held_back(self.engine, knobs, checked)]
+            )
             if passed.sum() >= (fewest if shortlisted and self.listable else 1):
                 any_found = True
                 admitted = candidates[passed]
@@ -127,9 +138,8 @@ class Rounds:
     ) -> Ranking:
         places = admitted.places_in(model.variants if model else [])
         columns = {**env, **admitted.columns(), **(model.facts(places) if model else {})}
-        return rank_candidates(
-            model.model if model else None, self.seconds, columns, (places >= 0) & favour_shortlist
-        )
+        fitted, seconds = (model.model, self.seconds) if model else (None, self.untrained)
+        return rank_candidates(fitted, seconds, columns, (places >= 0) & favour_shortlist)
 
     @cached_property
     def _by_id(self) -> dict[str, Variant]:

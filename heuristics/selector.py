@@ -12,13 +12,14 @@ from kernelpick.heuristics.explanation import Explanation, Source
 from kernelpick.heuristics.invariance import Invariance, Pairs
 from kernelpick.heuristics.model import Model, Ranker
 from kernelpick.heuristics.rounds import Round, Rounds
+from kernelpick.heuristics.routing import held_back, outranking
 from kernelpick.heuristics.scorer import Scorer
 from kernelpick.heuristics.shortlisted import Shortlisted, in_tie_order
 from kernelpick.heuristics.wishes import Reorder, Wishes, knob_matchers
 from kernelpick.variants.catalog import Catalog
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError
-from kernelpick.variants.expr import ColumnEnv, Env, Expr, op
+from kernelpick.variants.expr import ColumnEnv, Env, Expr, as_numbers, evaluate_columns, op
 from kernelpick.variants.matcher import Matcher
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
@@ -90,7 +91,8 @@ class Selector:
         self, problem: Problem, wishes: Wishes, staleness: Callable[[Model], str | None]
     ) -> Explanation:
         found = next(self._open(problem, wishes))
-        model = found.model
+        model, outranked = found.model, self._outranked(found, problem)
+        admitted = len(found.admitted) - outranked
         return Explanation(
             engine=self._engine.name,
             target=self._rounds.target,
@@ -98,9 +100,9 @@ class Selector:
             source=found.source,
             catalog=len(self._rounds.catalog) if self._rounds.listable else None,
             shortlist=len(found.admitted) + found.removed.total() if found.shortlisted else None,
-            removed=dict(found.removed),
-            admitted=len(found.admitted),
-            leaders=list(itertools.islice(found.ranked(), LEADERS)),
+            removed=dict(found.removed) | ({"another pack has precedence": outranked} if outranked else {}),
+            admitted=admitted,
+            leaders=list(itertools.islice(found.ranked(), min(LEADERS, admitted))),
             model=model.model.origin if model else None,
             stale=staleness(model.model) if model else None,
             out_of_range=bool(model and not model.covers(problem)),
@@ -112,6 +114,13 @@ class Selector:
         runs = np.array([template.runs_on(arch) for template in self._engine.templates])
         native: Catalog = catalog[runs[catalog.template_rows]]
         return native
+
+    def _outranked(self, found: Round, problem: Problem) -> int:
+        if found.source != "prior":
+            return 0
+        env = {**self._rounds.context, **problem.env, **found.admitted.columns()}
+        above = as_numbers(evaluate_columns([outranking(self._engine)], env)[0], len(found.admitted))
+        return int(np.count_nonzero(above > above.min()))
 
     def _ranked(self, problem: Problem, wishes: Wishes) -> Iterator[Variant]:
         seen: set[Variant] = set()
@@ -129,11 +138,13 @@ class Selector:
         extra = self._matchers(wishes, self._held(problem, wishes))
         if wishes.variant is not None:
             return iter([self._rounds.pinned(wishes.variant, problem, extra)])
+        knobs = wishes.knob_values(self._engine)
         # The shortlist was not chosen with a caller's knobs in mind, and may have little left for them.
-        return self._rounds.open(problem, extra, FEW_SURVIVORS if wishes.knobs else 1)
+        return self._rounds.open(problem, extra, knobs, FEW_SURVIVORS if knobs else 1)
 
     def _matchers(self, wishes: Wishes, held: Pairs) -> list[Matcher]:
-        return [*wishes.matchers(self._engine), *knob_matchers(dict(held), ", for batch invariance")]
+        engine = self._engine
+        return [*wishes.matchers(engine), *knob_matchers(engine, dict(held), ", for batch invariance")]
 
     def _held(self, problem: Problem, wishes: Wishes) -> Pairs:
         if not wishes.batch_invariant or wishes.variant is not None:
@@ -152,14 +163,15 @@ class Selector:
         rounds, rules = self._rounds, self._rounds.rules.criteria
         if rules is None:
             return []
-        for matcher in self._matchers(Wishes(max_workspace=max_workspace), held):
+        unasked = held_back(self._engine, {}, None if rounds.models else [])
+        for matcher in [*self._matchers(Wishes(max_workspace=max_workspace), held), *unasked]:
             rules = op("and", rules, op("==", matcher.criteria, True))
         cases: list[tuple[Ranker | Expr, Expr, Sequence[Variant], ColumnEnv]] = [
             (each.model.ranker, op("and", each.model.in_range, rules), each.variants, each.columns)
             for each in rounds.models
         ]
         if not rounds.models and len(rounds.catalog) <= MOST_PRESORTED:
-            cases.append((0 - rounds.seconds, rules, *self._presorted))
+            cases.append((0 - rounds.untrained, rules, *self._presorted))
         tensors = tuple(f"{name}." for name in self._engine.signature.tensors)
         shortcuts = []
         for score, admit, candidates, columns in cases:

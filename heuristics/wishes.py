@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+from kernelpick.heuristics.routing import ROUTES, routes
 from kernelpick.heuristics.rules import has_value
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, suggest
@@ -51,26 +52,43 @@ class Wishes(NamedTuple):
         )
 
     def knob_values(self, engine: EngineSpec) -> dict[str, Value]:
-        fields, values = engine.fields, dict[str, Value]()
-        for name, given in (self.knobs or {}).items():
-            if name not in fields:
-                raise InputError(f"{engine.name} has no field {name!r}; {suggest(name, fields)}")
-            values[name] = fields[name].normalise(given)
+        values = {name: _knob(engine, name).normalise(given) for name, given in (self.knobs or {}).items()}
+        routes(engine, values)  # refuses a pack that the engine lacks
         return values
 
     def matchers(self, engine: EngineSpec) -> list[Matcher]:
         """The rules, the knobs and the workspace limit."""
-        matchers = [*self.rules, *knob_matchers(self.knob_values(engine))]
+        matchers = [*self.rules, *knob_matchers(engine, self.knob_values(engine))]
         if (limit := self.max_workspace) is not None:
             fits = op("<=", engine.workspace, limit)
             matchers.append(ExprMatcher(f"the workspace is at most {limit:,} bytes", fits))
         return matchers
 
 
-def knob_matchers(values: Mapping[str, Value], why: str = "") -> list[Matcher]:
+def read_knobs(engine: EngineSpec, texts: Mapping[str, str]) -> dict[str, Value]:
+    return Wishes(knobs={name: _knob(engine, name).read(text) for name, text in texts.items()}).knob_values(
+        engine
+    )
+
+
+def knob_matchers(engine: EngineSpec, values: Mapping[str, Value], why: str = "") -> list[Matcher]:
+    routed = {
+        name: op("or", False, *(pack.holds for pack in packs))
+        for name, packs in routes(engine, values).items()
+    }
     return [
-        ExprMatcher(f"{name} must be {value}{why}", has_value(name, value)) for name, value in values.items()
+        ExprMatcher(
+            f"{name} must be {value}{why}", routed[name] if name in routed else has_value(name, value)
+        )
+        for name, value in values.items()
     ]
+
+
+def _knob(engine: EngineSpec, name: str) -> Field:
+    known = {**ROUTES, **engine.fields}
+    if name not in known:
+        raise InputError(f"{engine.name} has no field {name!r}; {suggest(name, known)}")
+    return known[name]
 
 
 def _integer_limit(given: object) -> int:

@@ -8,7 +8,7 @@ import torch
 from kernelpick.jit.backend import Binary, Kernel, Request, backend
 from kernelpick.jit.device import Device
 from kernelpick.jit.program import Step
-from kernelpick.variants.dispatch import Buffer
+from kernelpick.variants.dispatch import Buffer, Tiles
 from kernelpick.variants.dtypes import DTYPES
 
 # Takes the engine's tensors in their declared order, with None for an absent one, and the workspace.
@@ -33,15 +33,18 @@ def make_launcher(
         run, args, stream_place = kernel.bind(step.grid)
         buffers = [(len(args) + place, arg) for place, arg in enumerate(step.args) if isinstance(arg, Buffer)]
         given = [(place, order.index(buffer.name)) for place, buffer in buffers if buffer.offset is None]
-        own = [
-            (place, buffer.offset, buffer.layout) for place, buffer in buffers if buffer.offset is not None
+        own = [(place, buffer.offset, buffer) for place, buffer in buffers if buffer.offset is not None]
+        tiled = [
+            (len(args) + place, _describer(arg, order))
+            for place, arg in enumerate(step.args)
+            if isinstance(arg, Tiles)
         ]
-        calls.append((run, [*args, *step.args], stream_place, given, own))
+        calls.append((run, [*args, *step.args], stream_place, given, own, tiled))
     current_stream = device.stream
 
     def launch(tensors: Sequence[Any], workspace: Any) -> None:
         stream = current_stream()
-        for run, fixed, stream_place, given, own in calls:
+        for run, fixed, stream_place, given, own, tiled in calls:
             args = fixed.copy()
             args[stream_place] = stream
             # Given an address, Triton's launcher skips asking the driver about each tensor.
@@ -49,19 +52,42 @@ def make_launcher(
                 args[place] = tensors[index].data_ptr()
             for place, offset, _ in own:
                 args[place] = workspace.data_ptr() + offset
+            for place, describe in tiled:
+                args[place] = describe(tensors, workspace)
             run(*args)
 
     def interpret(tensors: Sequence[Any], workspace: Any) -> None:
-        for run, fixed, _, given, own in calls:
+        for run, fixed, _, given, own, tiled in calls:
             args = fixed.copy()
             for place, index in given:
                 args[place] = tensors[index].detach()
-            for place, offset, layout in own:
-                size = layout.span * DTYPES[layout.dtype].size
-                args[place] = workspace[offset : offset + size].view(torch_dtype(layout.dtype))
+            for place, _, buffer in own:
+                args[place] = _intermediate(workspace, buffer)
+            for place, describe in tiled:
+                args[place] = describe(
+                    [None if each is None else each.detach() for each in tensors], workspace
+                )
             run(*args)
 
     return interpret if device.interpreted else launch
+
+
+def _intermediate(workspace: Any, buffer: Buffer) -> Any:
+    layout = buffer.layout
+    return workspace[buffer.offset :][: layout.span * DTYPES[layout.dtype].size].view(
+        torch_dtype(layout.dtype)
+    )
+
+
+def _describer(tiles: Tiles, order: Sequence[str]) -> Callable[[Sequence[Any], Any], Any]:
+    from kernelpick.jit.triton_backend.tiles import describer
+
+    buffer = tiles.buffer
+    describe = describer(tiles, torch_dtype(buffer.layout.dtype))
+    if buffer.offset is not None:
+        return lambda _, workspace: describe(_intermediate(workspace, buffer))
+    index = order.index(buffer.name)
+    return lambda tensors, _: describe(tensors[index])
 
 
 def _kernel(request: Request, binaries: Mapping[Request, Binary], device: Device) -> Kernel:

@@ -54,6 +54,9 @@ def load(request: Request, binary: Binary) -> _Loaded:
 
 
 def interpret(request: Request) -> _Interpreted:
-    if any(kind == "*bf16" for kind, _ in json.loads(request.spec)["params"]):
+    if any(
+        kind.startswith(("*bf16", "*kbf16", "tensordesc<bf16"))
+        for kind, _ in json.loads(request.spec)["params"]
+    ):
         raise InputError("Triton's interpreter gives wrong results in bf16; use fp16 there")
     return _Interpreted(entry_of(request.source).kernel)

@@ -8,10 +8,11 @@ from typing import Any
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelpick.jit.backend import Request
 from kernelpick.jit.triton_backend.entry import Entry, entry_of
-from kernelpick.variants.dispatch import Argument, Buffer, Launch
+from kernelpick.variants.dispatch import Argument, Buffer, Launch, Tiles
 from kernelpick.variants.dtypes import DTYPES
 from kernelpick.variants.errors import InputError, suggest
 from kernelpick.variants.problem import POINTER_ALIGNMENT
@@ -78,6 +79,10 @@ def _bind(entry: Entry, launch: Launch) -> tuple[dict[str, Any], dict[str, Any]]
 
 def _stand_in(value: Argument) -> Any:
     """Heuristics expect tensors; one without memory has the same shape, strides and dtype."""
+    if isinstance(value, Tiles):
+        return TensorDescriptor(
+            _stand_in(value.buffer), list(value.shape), list(value.strides), list(value.block)
+        )
     if not isinstance(value, Buffer):
         return value
     import torch
@@ -96,6 +101,8 @@ def _param(param: Any, value: Any, launch: Launch, small_pointers: bool) -> list
         if small_pointers and value.layout.small and not param.do_not_specialize:
             attributes.append(["tt.pointer_range", 32])
         return [("*k" if param.is_const else "*") + value.layout.dtype, attributes]
+    if isinstance(value, Tiles):
+        return [f"tensordesc<{value.buffer.layout.dtype}{list(value.block)}>", []]
     if param.is_constexpr or param.name in launch.constants or not isinstance(value, int | float):
         if not (value is None or isinstance(value, int | float | str | tuple)):
             raise InputError(f"the launch {launch.name!r}: {param.name} cannot be a {type(value).__name__}")

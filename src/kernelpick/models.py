@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from kernelpick.variants.descriptors.files import read_json
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, KernelpickWarning
 from kernelpick.variants.target import Target
+
+_TOP = "kernels in ."
 
 
 def installed_path(engine: EngineSpec | str, arch: str) -> Path:
@@ -48,7 +51,7 @@ def load_models(engine: EngineSpec, target: Target) -> list[Shortlisted]:
 
 def origin_of(engine: EngineSpec, device: str, versions: Mapping[str, str | None]) -> dict[str, str]:
     """What a sweep's timings, and so its model, depend on."""
-    identity = {"engine": engine.name, "engine_id": str(engine.id), "kernels": _kernels_digest(engine)}
+    identity = {"engine": engine.name, "engine_id": str(engine.id), **_kernel_digests(engine)}
     used = {"torch", *(source.kind for template in engine.templates for source in template.sources.values())}
     return {
         **identity,
@@ -60,7 +63,7 @@ def origin_of(engine: EngineSpec, device: str, versions: Mapping[str, str | None
 def staleness(engine: EngineSpec, model: Model) -> str | None:
     """Why the model's timings may no longer hold, if they may not."""
     reasons = [compiler_staleness(model)]
-    if "kernels" in model.origin and model.origin["kernels"] != _kernels_digest(engine):
+    if _sources_changed(engine, model.origin):
         reasons.append("the kernels' source has changed since it was measured")
     return "; ".join(filter(None, reasons)) or None
 
@@ -74,15 +77,33 @@ def compiler_staleness(model: Model) -> str | None:
     return "; ".join(reasons) or None
 
 
-def _kernels_digest(engine: EngineSpec) -> str:
-    """Of the engine's kernels, helpers and dispatches, but for comments and layout. None of them is run."""
-    digest = hashlib.sha256()
-    for file in sorted([*engine.folder.rglob("*.py"), *engine.folder.rglob("*.udd.json")]):
-        try:
-            if file.suffix == ".json":
-                digest.update(json.dumps(read_json(file), sort_keys=True).encode())
-            elif file != engine.host:
-                digest.update(ast.unparse(ast.parse(file.read_bytes())).encode())
-        except (SyntaxError, ValueError, OSError):
-            digest.update(b"unreadable")
-    return digest.hexdigest()[:16]
+def _sources_changed(engine: EngineSpec, origin: Mapping[str, str]) -> bool:
+    """A pack that was added in a folder of its own leaves a model as it was."""
+    if "kernels" not in origin:
+        return False
+    measured = {_TOP: origin["kernels"], **origin}
+    now = _kernel_digests(engine)
+    return any(measured.get(key, digest) != digest for key, digest in now.items() if key != "kernels")
+
+
+def _kernel_digests(engine: EngineSpec) -> dict[str, str]:
+    """Of the engine's kernels, helpers and dispatches: of them all, and of each folder that holds a pack."""
+    root = engine.folder
+    packs = {root, *(file.parent for file in root.rglob("*.kdp.json"))}
+    digests = defaultdict(hashlib.sha256, {"kernels": hashlib.sha256(), _TOP: hashlib.sha256()})
+    for file in sorted([*root.rglob("*.py"), *root.rglob("*.udd.json")]):
+        if file != engine.host:
+            folder, meaning = next(each for each in file.parents if each in packs), _meaning(file)
+            digests["kernels"].update(meaning)
+            digests[f"kernels in {folder.relative_to(root)}"].update(meaning)
+    return {key: digest.hexdigest()[:16] for key, digest in digests.items()}
+
+
+def _meaning(file: Path) -> bytes:
+    """Its text, but for comments and layout. Nothing is run."""
+    try:
+        if file.suffix == ".json":
+            return json.dumps(read_json(file), sort_keys=True).encode()
+        return ast.unparse(ast.parse(file.read_bytes())).encode()
+    except (SyntaxError, ValueError, OSError):
+        return b"unreadable"

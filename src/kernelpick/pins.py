@@ -3,9 +3,9 @@
 import os
 from uuid import UUID
 
-from kernelpick.heuristics.selector import Wishes
+from kernelpick.heuristics.wishes import Wishes, read_knobs
 from kernelpick.variants.engine import EngineSpec
-from kernelpick.variants.errors import InputError, suggest
+from kernelpick.variants.errors import InputError
 
 _FORM = "write NAME:ID or NAME:FIELD=VALUE,FIELD=VALUE, with ';' between pins"
 
@@ -22,9 +22,7 @@ def pinned(spec: EngineSpec) -> Wishes:
     if isinstance(pin, str):
         return Wishes(variant=pin)
     try:
-        for name in sorted(pin.keys() - spec.fields.keys()):
-            raise InputError(f"{spec.name} has no field {name!r}; {suggest(name, spec.fields)}")
-        return Wishes(knobs={name: spec.fields[name].read(text) for name, text in pin.items()})
+        return Wishes(knobs=read_knobs(spec, pin))
     except InputError as error:
         raise InputError(f"KERNELPICK_PIN: {error}") from None
 

@@ -18,7 +18,7 @@ from kernelpick.cli.common import (
     read_pairs,
     resolve_target,
 )
-from kernelpick.variants.errors import InputError, suggest
+from kernelpick.variants.errors import InputError
 
 if TYPE_CHECKING:
     from kernelpick.decorated.lookup import FoundKernel
@@ -30,7 +30,12 @@ ProblemOption = Annotated[
     typer.Option("--problem", "-p", help="Such as m=64,n=4096,k=4096,dtype=bf16, for contiguous tensors."),
 ]
 VariantOption = Annotated[str | None, typer.Option(help="Use the variant with this id.")]
-KnobOption = Annotated[list[str] | None, typer.Option(help="Field values to keep, such as split_k=1.")]
+KnobOption = Annotated[
+    list[str] | None, typer.Option(help="Field values to keep, such as split_k=1, or pack=NAME.")
+]
+BackendOption = Annotated[
+    str | None, typer.Option(help="Use only this back end's variants: triton or flydsl.")
+]
 
 
 def expand(
@@ -66,6 +71,7 @@ def explain(
     target: TargetOption = None,
     variant: VariantOption = None,
     knob: KnobOption = None,
+    backend: BackendOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show which variant wins a problem, and why."""
@@ -73,11 +79,15 @@ def explain(
 
     texts = read_pairs("-p", problem or [])
     if kernel := _decorated(engine):
-        explanation = kernel.explain(texts, resolve_target(target), _wishes(kernel.space.spec, variant, knob))
+        explanation = kernel.explain(
+            texts, resolve_target(target), _wishes(kernel.space.spec, variant, knob, backend)
+        )
     else:
         opened = registry.engine(engine)
         read = opened._spec.signature.read(texts)
-        explanation = opened._explain(read, resolve_target(target), _wishes(opened._spec, variant, knob))
+        explanation = opened._explain(
+            read, resolve_target(target), _wishes(opened._spec, variant, knob, backend)
+        )
     if as_json:
         print_json(explanation.to_json())
     else:
@@ -91,6 +101,7 @@ def compile(
     target: TargetOption = None,
     variant: VariantOption = None,
     knob: KnobOption = None,
+    backend: BackendOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write the winner's code objects (.hsaco or .cubin), one for each launch."""
@@ -99,7 +110,9 @@ def compile(
     opened = registry.engine(engine)
     read = opened._spec.signature.read(read_pairs("-p", problem or []))
     chosen = resolve_target(target)
-    program, binaries, passed_over = opened._build(read, chosen, _wishes(opened._spec, variant, knob))
+    program, binaries, passed_over = opened._build(
+        read, chosen, _wishes(opened._spec, variant, knob, backend)
+    )
     make_folder(out)
     launches = []
     for step, compiled in zip(program.steps, binaries, strict=True):
@@ -141,10 +154,11 @@ def _decorated(name: str) -> FoundKernel | None:
     return FoundKernel(name)
 
 
-def _wishes(engine: EngineSpec, variant: str | None, knobs: list[str] | None) -> Wishes:
-    from kernelpick.heuristics.selector import Wishes
+def _wishes(engine: EngineSpec, variant: str | None, knobs: list[str] | None, backend: str | None) -> Wishes:
+    from kernelpick.heuristics.wishes import Wishes, read_knobs
 
-    fields, texts = engine.fields, read_pairs("--knob", knobs or [])
-    for name in texts.keys() - fields.keys():
-        raise InputError(f"--knob: {engine.name} has no field {name!r}; {suggest(name, fields)}")
-    return Wishes(variant, {name: fields[name].read(text) for name, text in texts.items()})
+    texts = read_pairs("--knob", [*(knobs or []), *([f"backend={backend}"] if backend else [])])
+    try:
+        return Wishes(variant, read_knobs(engine, texts))
+    except InputError as error:
+        raise InputError(f"{'--knob' if knobs else '--backend'}: {error}") from None

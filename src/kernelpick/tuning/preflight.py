@@ -49,7 +49,7 @@ def _compile_some(spec: EngineSpec, problems: Sequence[Problem], target: Target)
         own = [place for place, row in enumerate(listed) if row[TEMPLATE] == str(template.id)]
         if own and applies[:, own].any():
             problem = problems[int(applies[:, own].sum(axis=1).argmax())]
-            alone = replace(spec, packs=(replace(pack, templates=(template,)),))
+            alone = replace(spec, packs=(replace(pack, templates=(template,), runs="always"),))
             Engine(alone)._build(problem, target, Wishes())
             compiled += 1
     idle = int((~applies.any(axis=1)).sum())

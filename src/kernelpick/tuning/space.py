@@ -6,11 +6,12 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelpick.heuristics.routing import held_back
 from kernelpick.heuristics.rules import Rules
 from kernelpick.jit.backend import context_of
 from kernelpick.jit.program import lower
 from kernelpick.variants.engine import EngineSpec
-from kernelpick.variants.expr import Column, Ref, Value, as_mask, evaluate, evaluate_columns
+from kernelpick.variants.expr import Column, Ref, Value, as_mask, evaluate, evaluate_columns, op
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import TEMPLATE, Metadata, Variant
@@ -25,12 +26,15 @@ class EngineSpace:
         self.problems = [problem.values for problem in problems]
         self.workload = engine.workload
         self._context = context_of(target)
-        self._templates = [template for template in engine.templates if template.runs_on(target.arch)]
+        self._packs = [pack for pack in engine.packs if pack.runs != "when_named"]
+        self._templates = [
+            each for pack in self._packs for each in pack.templates if each.runs_on(target.arch)
+        ]
         self._variants: dict[Hashable, Variant | None] = {}
         self._applies: dict[Variant, NDArray[np.bool_]] = {}
         criteria = Rules(engine, target).criteria
         assert criteria, "an engine with a host module has only expressions for matchers"
-        self._criteria = criteria
+        self._criteria = op("and", criteria, *(rule.criteria for rule in held_back(engine, {}, None)))
         self._columns = {
             name: Column.of(evaluate(Ref(name), problem.env) for problem in problems)
             for name in criteria.refs - self._context.keys()
@@ -49,7 +53,7 @@ class EngineSpace:
         """Problems are of one family when one variant needs the same binaries for them."""
         firsts = [
             Variant(template, {name: values[0] for name, values in template.blocks[0].items()})
-            for pack in self.engine.packs
+            for pack in self._packs
             for template in pack.templates[:1]
         ]
         numbers: dict[Hashable, int] = {}
@@ -65,7 +69,8 @@ class EngineSpace:
         if sum(template.points for template in self.engine.templates) > MOST_LISTED:
             return None
         catalog = self.engine.expand(self._context)
-        return [variant.row for variant in catalog if variant.template.runs_on(self.target.arch)]
+        swept = {template.id for template in self._templates}
+        return [variant.row for variant in catalog if variant.template.id in swept]
 
     def holds(self, point: Metadata) -> bool:
         return self.find(point) is not None
