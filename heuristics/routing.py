@@ -22,7 +22,7 @@ def routes(engine: EngineSpec, knobs: Mapping[str, Value]) -> dict[str, list[Pac
     """For each of the knobs that name packs, the packs that it names."""
     found = {}
     for name in sorted(knobs.keys() & (ROUTES.keys() - engine.fields.keys())):
-        choices = {pack: _called(pack) if name == "pack" else _backends(pack) for pack in engine.packs}
+        choices = {pack: _called(pack) if name == "pack" else backends_of(pack) for pack in engine.packs}
         found[name] = [pack for pack, own in choices.items() if knobs[name] in own]
         if not found[name]:
             known = {each.rpartition(":")[2] for own in choices.values() for each in own}
@@ -98,5 +98,5 @@ def _called(pack: Pack) -> set[str]:
     return {pack.name, pack.name.rpartition(":")[2]}
 
 
-def _backends(pack: Pack) -> set[str]:
+def backends_of(pack: Pack) -> set[str]:
     return {source.kind for template in pack.templates for source in template.sources.values()}

@@ -87,13 +87,17 @@ class TilesFormula:
     shape: tuple[Expr, ...] | None  # None, here and below, for the tensor's own
     strides: tuple[Expr, ...] | None
 
-    def of(self, buffer: Buffer, env: Env) -> Tiles:
+    def of(self, buffer: Buffer, env: Env) -> Tiles | None:
+        """None for an empty block."""
+
         def sizes(axes: Sequence[Expr]) -> tuple[int, ...]:
             return tuple(
                 whole(evaluate(axis, env), f"`{axis}`, in {self.tensor}'s descriptor,") for axis in axes
             )
 
         layout, block = buffer.layout, sizes(self.block)
+        if 0 in block:
+            return None
         shape = layout.dims if self.shape is None else sizes(self.shape)
         strides = layout.strides if self.strides is None else sizes(self.strides)
         if len(shape) != len(block):

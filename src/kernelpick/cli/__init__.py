@@ -21,6 +21,7 @@ for command in (
     catalog.explain,
     catalog.compile,
     sweep.sweep,
+    sweep.bringup,
     models.fit,
     models.rank,
     models.evaluate,

@@ -1,4 +1,4 @@
-"""The `sweep` command."""
+"""The `sweep` and `bringup` commands."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kernelpick.cli.common import JsonOption, print_json, read_pairs, resolve_target
-from kernelpick.variants.errors import InputError
+from kernelpick.variants.errors import InputError, KernelpickError
 
 if TYPE_CHECKING:
     from kernelpick.variants.engine import EngineSpec
@@ -127,6 +127,35 @@ def sweep(
         print_json(result)
     else:
         _print_tree(result)
+
+
+def bringup(
+    engines: Annotated[
+        list[str] | None, typer.Argument(metavar="[ENGINE]...", help="Default: every shipped engine.")
+    ] = None,
+    out: Annotated[
+        Path, typer.Option("--out", "-o", help="The folder for the report and the sweeps. Repeat to resume.")
+    ] = Path("bringup"),
+    budget: Annotated[str, typer.Option(help="The time for each engine's sweep.")] = "5m",
+    sweep: Annotated[bool, typer.Option(help="Sweep each engine after checking it.")] = True,
+    fit: Annotated[bool, typer.Option(help="Fit and install a model after each sweep.")] = True,
+    as_json: JsonOption = False,
+) -> None:
+    """Check every engine and back end against its reference on this GPU, then sweep them."""
+    from kernelpick import registry
+    from kernelpick.tuning.budget import read_seconds
+
+    seconds = read_seconds(budget)
+    opened = [registry.engine(name) for name in engines or registry.shipped()]
+    from kernelpick.tuning.bringup import REPORT, bring_up, faults_in
+
+    report = bring_up(opened, out, seconds if sweep else None, DEFAULT_PROBLEMS, fit=fit)
+    if as_json:
+        print_json(report)
+    else:
+        _print_tree(report)
+    if faults := faults_in(report):
+        raise KernelpickError(f"{', '.join(faults)} did not pass; {out / REPORT} says why")
 
 
 def _refuse(when: str, given: Mapping[str, object]) -> None:

@@ -59,16 +59,17 @@ class Rig:
 
     def __init__(self, engine: EngineSpec, cluster: Cluster, method: Method, progress: Progress) -> None:
         self._engine, self._cluster, self._progress = engine, cluster, progress
-        self._device = common_device(cluster.devices)
-        self.target = Target(**self._device["target"])
-        interpreted, voting = self._device["name"] == INTERPRETER, not Host(engine).has("reference")
+        device = common_device(cluster.devices)
+        self.target = Target(**device["target"])
+        self.origin = origin_of(engine, device["name"], device["versions"])
+        interpreted, voting = device["name"] == INTERPRETER, not Host(engine).has("reference")
         self._method = replace(method, interpreted=interpreted, voting=voting)
 
     def sweep(self, problems: Sequence[Problem], folder: RunFolder, plan: Search) -> dict[str, Any]:
         """Search, then time the winners again. Returns what is also written to the folder's result."""
         space = EngineSpace(self._engine, problems, self.target)
         settings = {
-            "origin": origin_of(self._engine, self._device["name"], self._device["versions"]),
+            "origin": self.origin,
             "budget": None if math.isinf(plan.budget) else plan.budget,
             "strategy": plan.strategy,
             "seed": plan.seed,

@@ -15,7 +15,7 @@ from kernelpick import settings
 from kernelpick.heuristics.evaluation import evaluate_model
 from kernelpick.heuristics.fit import fit as fit_model
 from kernelpick.heuristics.model import Model
-from kernelpick.heuristics.search.space import OK, REJECTING, Visit
+from kernelpick.heuristics.search.space import OK, REJECTING, Outcome, Visit
 from kernelpick.heuristics.selector import Selector
 from kernelpick.heuristics.shortlisted import Shortlisted
 from kernelpick.heuristics.storage import save_model
@@ -64,9 +64,9 @@ def tune_engine(
                 return _compare_on(rig, engine, problems, out, plan)
             result = rig.sweep(problems, folder, plan)
         # What happens in the interpreter says nothing about a GPU.
-        counts = folder.settings["origin"]["device"] != INTERPRETER or afterwards.force
+        counts = rig.origin["device"] != INTERPRETER or afterwards.force
         if counts:
-            _remember_faults(engine, folder)
+            remember_faults(engine, folder.history().outcomes, rig)
         if not result["statuses"].get(OK):
             failures = [each for each in folder.history().outcomes if each.reason]
             cause = f"the first failure was: {failures[0].reason}" if failures else "raise the budget"
@@ -132,13 +132,12 @@ def _fit(folder: RunFolder) -> Model:
     return model
 
 
-def _remember_faults(engine: EngineSpec, folder: RunFolder) -> None:
-    outcomes, run = folder.history().outcomes, folder.settings
+def remember_faults(engine: EngineSpec, outcomes: Sequence[Outcome], rig: Rig) -> None:
     faulty = [
         (each.variant, f"{each.status}: {each.reason}") for each in outcomes if each.status in REJECTING
     ]
     sound = {tuple(each.variant.values()): each.variant for each in outcomes if each.status == OK}.values()
-    update_rejections(engine, run["target"]["arch"], run["origin"]["kernels"], faulty, sound)
+    update_rejections(engine, rig.target.arch, rig.origin["kernels"], faulty, sound)
 
 
 def _install(engine: EngineSpec, folder: RunFolder, force: bool) -> dict[str, Any]:

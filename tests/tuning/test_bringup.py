@@ -1,0 +1,46 @@
+"""`kernelpick bringup`, in Triton's interpreter."""
+
+import json
+import os
+
+import pytest
+from planted import write_planted
+
+from support import HOST, run_python, without_gpu, write_toy
+
+interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs the interpreter")
+
+
+def test_a_sound_engine_is_checked_and_swept(tmp_path, cli):
+    toy, out = write_toy(tmp_path / "toy", kdp={"runs": "once_checked"}), tmp_path / "out"
+    report = cli("bringup", toy, "-o", out, "--budget", "all", "--no-fit", "--json").json
+    found = report["engines"]["test:scale"]
+    assert found["packs"] == {
+        "toy": {"backend": "triton", "passed": True, "statuses": {"ok": 14}, "faults": None}
+    }
+    assert found["sweep"]["statuses"] == {"ok": 14}
+    assert json.loads((out / "report.json").read_text()) == report
+
+
+@interpreted
+def test_a_fault_ends_only_its_own_engines_turn(tmp_path, cli):
+    broken = write_toy(
+        tmp_path / "broken", ued={"name": "test:broken"}, host=HOST.partition("def problems")[0]
+    )
+    foreign = write_toy(tmp_path / "foreign", ued={"name": "test:foreign"}, kdp={"arch": ["gfx950"]})
+    planted = write_planted(tmp_path / "planted", faults=["half"], blocks=[32])
+    ran = cli("bringup", broken, foreign, planted, "-o", tmp_path / "out", "--no-sweep", "--json")
+    assert (ran.code, ran.err.partition(";")[0]) == (1, "error: test:broken, toy did not pass")
+    engines = json.loads(ran.out)["engines"]
+    assert "must define problems()" in engines["test:broken"]["failed"]
+    assert "the template is for sm_90" in engines["test:foreign"]["packs"]["toy"]["skipped"]
+    faults = engines["test:scale"]["packs"]["toy"]["faults"]
+    assert faults and all(
+        '"fault": "half"' in case and why.startswith("wrong") for case, why in faults.items()
+    )
+
+
+def test_without_a_gpu(tmp_path):
+    ran = run_python("-m", "kernelpick", "bringup", "gemm", "-o", tmp_path / "out", env=without_gpu())
+    assert "no GPU" in ran.refused()
+    assert not (tmp_path / "out").exists()
