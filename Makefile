@@ -4,7 +4,11 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint notebooks
+# The oldest and the newest Triton that are supported. 3.6's interpreter needs an older NumPy.
+TRITON_oldest := 'triton==3.6.*' 'numpy<2.4'
+TRITON_newest := 'triton==3.9.*'
+
+.PHONY: demo test lint notebooks tritons installed
 
 demo: $(VENV)/.installed
 	$(BIN)/kernelpick demo
@@ -20,6 +24,15 @@ lint: $(VENV)/.installed
 
 notebooks: $(VENV)/.installed
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute notebooks/*.ipynb
+
+tritons: triton-oldest triton-newest
+
+triton-%: $(VENV)/.installed
+	test -d $(VENV)/$@ || $(BIN)/pip install --quiet --no-deps --target $(VENV)/$@ $(TRITON_$*)
+	PYTHONPATH=$(abspath $(VENV)/$@) $(BIN)/pytest -q -n 2 --dist worksteal tests/jit tests/decorated tests/packs
+
+installed:
+	.ci/installed $(PYTHON) $(TORCH)
 
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "needs Python 3.11 or newer: make PYTHON=python3.11")'
