@@ -13,6 +13,13 @@ _OWN_FILE = re.compile(r"[0-9a-f]{2}/[0-9a-f]{2}/[0-9a-f]{28}\.val")
 
 
 class BytesDisk(Disk):  # type: ignore[misc]
+    latest: str | None = None  # the last file that was begun, which a failed write must not leave behind
+
+    def filename(self, key: Any = UNKNOWN, value: Any = UNKNOWN) -> tuple[str, str]:
+        name, path = super().filename(key, value)
+        self.latest = name
+        return name, path
+
     def put(self, key: Any) -> tuple[str, bool]:
         if type(key) is not str:
             raise TypeError("a cache key must be a string")
@@ -27,12 +34,12 @@ class BytesDisk(Disk):  # type: ignore[misc]
         return super().store(value, read, key)
 
     def fetch(self, mode: int, filename: Any, value: Any, read: bool) -> bytes:
-        """Any other kind of row raises OSError, which diskcache treats as a miss."""
+        """Any other kind of row counts as absent."""
         if mode == MODE_RAW and isinstance(value, bytes):
             return value
         if mode == MODE_BINARY and _OWN_FILE.fullmatch(str(filename)):
             return bytes(super().fetch(mode, filename, value, False))
-        raise OSError("not an entry of this cache")
+        raise FileNotFoundError("not an entry of this cache")
 
     def remove(self, file_path: Any) -> None:
         if _OWN_FILE.fullmatch(str(file_path)):

@@ -15,9 +15,7 @@ def file_lock(
 ) -> Iterator[bool]:
     """Hold the lock named by `path`. Yields False if it could not be had in time, or at all."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Read-only, so that users who share a machine can lock each other's files.
-        descriptor = os.open(path, os.O_RDONLY | (0 if path.exists() else os.O_CREAT), 0o644)
+        descriptor = _open(path)
     except OSError:
         descriptor = None
     if descriptor is None:
@@ -33,7 +31,16 @@ def file_lock(
     finally:
         with suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if the process has forked
-        os.close(descriptor)
+        with suppress(OSError):
+            os.close(descriptor)
+
+
+def _open(path: Path) -> int:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)  # NFS locks only what is open for writing
+    except OSError:
+        return os.open(path, os.O_RDONLY)  # a folder, or another user's file
 
 
 def _acquire(descriptor: int, timeout: float) -> bool:

@@ -1,77 +1,119 @@
 """The cache: checksummed bytes on diskcache. Damage is a miss, and no fault of the disk is an error."""
 
-import hashlib
-import threading
+import os
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-import diskcache
-
-from kernelpick.cache.disk import BytesDisk
+from kernelpick.cache import database
+from kernelpick.cache.entry import digest, seal, unseal
 from kernelpick.cache.locks import file_lock
 
-FORMAT = "v1"  # the folder that this layout lives in; another layout gets another folder
+FORMAT = 1  # each has a folder of its own, so that releases can share a cache
 SIZE_LIMIT = 4 * 2**30
+REST = 60.0  # seconds for which a locked database is left alone, so that not every request waits for it
+
+T = TypeVar("T")
+
+_warned: dict[Path, object] = {}
 
 
 class CacheWarning(UserWarning):
-    """The cache cannot be used, so work is repeated in every process."""
+    """The cache or a bundle cannot be used, so work is repeated."""
 
 
 class Cache:
-    """Nothing is created until the first `put` or `lock`."""
+    """One part of the cache under `root`. Nothing is created until the first `put` or `lock`."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder / FORMAT
-        self._store: Any = None
-        self._guard = threading.Lock()
-        self._warned = False
+    def __init__(self, root: Path, limit: float = SIZE_LIMIT, part: str = "binaries") -> None:
+        self.root, self.limit = Path(os.path.expandvars(root)), limit  # as diskcache would
+        self.folder = self.root / f"v{FORMAT}" / part
+        self._resting_until = 0.0
 
     def get(self, key: str) -> bytes | None:
-        def read() -> Any:
-            return self._open().get(_digest(key)) if (self.folder / "cache.db").exists() else None
-
-        entry = self._attempt(read)
-        if entry is None:
-            return None
-        # An entry is a checksum, the full key, a zero byte and the value.
-        checksum, body = entry[:32], entry[32:]
-        prefix = key.encode() + b"\0"
-        sound = hashlib.sha256(body).digest() == checksum and body.startswith(prefix)
-        return bytes(body[len(prefix) :]) if sound else None
+        found = self._attempt(lambda: self._read(digest(key)))
+        return found[1] if found else None
 
     def put(self, key: str, value: bytes) -> None:
-        body = key.encode() + b"\0" + value
-        self._attempt(lambda: self._open().set(_digest(key), hashlib.sha256(body).digest() + body))
+        self._attempt(lambda: self._write(digest(key), seal(key, value)))
 
     def lock(self, key: str, timeout: float) -> AbstractContextManager[bool]:
         """Held while making a key's value, so that other processes wait for it and do not repeat it."""
         # Keys share 4,096 files, so that the folder stays bounded.
-        return file_lock(self.folder / "locks" / _digest(key)[:3], timeout)
+        return file_lock(self.folder / "locks" / digest(key)[:3], timeout)
 
-    def _open(self) -> Any:
-        with self._guard:
-            if self._store is None:
-                self._store = diskcache.Cache(self.folder, timeout=5, disk=BytesDisk, size_limit=SIZE_LIMIT)
-            return self._store
+    def items(self) -> Iterator[tuple[str, bytes]]:
+        """The whole entries, oldest first."""
+        for name in self._attempt(lambda: database.names(self.folder)) or ():
+            if found := self._attempt(lambda: self._read(name)):  # noqa: B023 (called at once)
+                yield found
 
-    def _attempt(self, action: Callable[[], Any]) -> Any:
+    def verify(self, *, mend: bool = False) -> list[str]:
+        """What is damaged. `mend` removes that, and the files that killed writers left."""
+        try:
+            database.check(self.folder)
+            damaged = [name for name in database.names(self.folder) if not self._read(name)]
+            if mend and self.folder.exists():
+                with self._writing():
+                    for name in damaged:
+                        database.delete(self.folder, name)
+                    for file in database.strays(self.folder):
+                        file.unlink()
+        except Exception as error:
+            if not database.is_damage(error):
+                raise OSError(f"the cache in {self.folder} cannot be used: {error}") from None
+            if mend:
+                self.clear()
+            return [f"{self.folder / database.NAME} is damaged ({error})"]
+        return [f"the entry {name[:16]} in {self.folder} is damaged" for name in damaged]
+
+    def clear(self) -> None:
+        if self.folder.exists():
+            with self._writing():
+                database.discard(self.folder)
+
+    def _read(self, name: str) -> tuple[str, bytes] | None:
+        entry = database.read(self.folder, name)
+        return unseal(entry, name) if entry else None
+
+    def _write(self, name: str, entry: bytes) -> None:
+        with self._writing():
+            try:
+                database.write(self.folder, name, entry, self.limit)
+            except Exception as error:
+                if not database.is_damage(error):
+                    raise
+                database.discard(self.folder)
+                database.write(self.folder, name, entry, self.limit)
+                raise  # for the warning
+
+    def _writing(self) -> AbstractContextManager[bool]:
+        """Writers queue here. One that gives up goes ahead, and SQLite's own lock decides."""
+        return file_lock(self.folder / "locks" / "writer", database.PATIENCE)
+
+    def _attempt(self, action: Callable[[], T]) -> T | None:
+        if time.monotonic() < self._resting_until:
+            return None
         try:
             return action()
-        except Exception as error:  # a damaged database raises almost anything
-            if not self._warned:
-                self._warned = True
-                warnings.warn(
-                    f"the cache in {self.folder} cannot be used ({type(error).__name__}: {error}), so "
-                    "kernels are compiled again in every process; delete it, or set KERNELPICK_CACHE_DIR",
-                    CacheWarning,
-                    stacklevel=2,
-                )
+        except Exception as error:
+            if database.is_busy(error):
+                self._resting_until = time.monotonic() + REST
+            self._warn(error)
             return None
 
-
-def _digest(key: str) -> str:
-    return hashlib.sha256(key.encode()).hexdigest()
+    def _warn(self, error: Exception) -> None:
+        if _warned.setdefault(self.root, mine := object()) is not mine:
+            return
+        cause = f"{type(error).__name__}: {error}"
+        if database.is_damage(error):
+            message = f"is damaged ({cause}), so it starts afresh and kernels are compiled again"
+        else:
+            message = (
+                f"cannot be used ({cause}), so kernels may be compiled again in every process; "
+                "set KERNELPICK_CACHE_DIR to a local folder that has room and can be written"
+            )
+        warnings.warn(f"the cache in {self.folder} {message}", CacheWarning, stacklevel=4)

@@ -22,6 +22,10 @@ class CompileError(KernelpickError):
     """A variant did not compile, or its binary does not fit the target."""
 
 
+class MissingBinaryError(KernelpickError):
+    """Compiling is forbidden, and no binary is stored. Unlike a CompileError, it makes no variant give way."""
+
+
 class Request(NamedTuple):
     """One binary's worth of a launch. Two launches that can share a binary make equal requests."""
 

@@ -1,9 +1,11 @@
-"""From requests to binaries: out of memory, out of the disk cache, or compiled in a worker process."""
+"""From requests to binaries: from memory, a bundle or the disk cache, or compiled in a worker process."""
 
 import json
+import math
 import os
 import re
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -14,13 +16,22 @@ from typing import Any
 import msgpack
 
 from kernelpick.cache import Cache
-from kernelpick.jit.backend import Binary, CompileError, Request, backend
+from kernelpick.jit.backend import Binary, CompileError, MissingBinaryError, Request, backend
+from kernelpick.jit.prebuilt import Prebuilt
 from kernelpick.jit.worker import LLVM_ERROR, Worker, WorkerError
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import Source
 
 FORMAT = 1  # of an entry; part of every key
+RETRY_SECONDS = 600  # after a passing failure, such as a time-out
+# What the machine is to blame for, in the words of a compiler or of the tools that it runs.
+_PASSING = re.compile(
+    r"out of memory|IO failure|bad_alloc|Cannot allocate|Memory allocation fail|No space left|quota exceeded"
+    r"|Stale file handle|Input/output error|resource busy|temporarily unavailable|Too many open files"
+    r"|(Could not|cannot) (open|write)|could not be opened|error code -(9|15|25)\b|SIG(KILL|TERM|XFSZ)",
+    re.IGNORECASE,
+)
 _WORKER_ENV = {"TRITON_INTERPRET": "0", "OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -33,9 +44,13 @@ class Compiled:
 class Compiler:
     """Safe across threads, each of which gets a worker of its own while it compiles."""
 
-    def __init__(self, cache: Cache, timeout: float) -> None:
+    def __init__(
+        self, cache: Cache, timeout: float, prebuilt: Prebuilt | None = None, *, may_compile: bool = True
+    ) -> None:
         self.cache = cache
         self.timeout = timeout
+        self._prebuilt, self._may_compile = prebuilt or Prebuilt(()), may_compile
+        self._retry_at: dict[Request, float] = {}
         self._known: dict[Request, Binary | str] = {}  # a string is the reason for a failure
         # Whether each worker is busy. A forked child cannot use its parent's workers, nor can a compiler's
         # new settings reach the running ones, so they are kept by process and build.
@@ -45,7 +60,8 @@ class Compiler:
     def get(self, request: Request, target: Target) -> Compiled:
         """The binary, if it compiles and fits the target; otherwise a CompileError."""
         cached = True
-        if (result := self._known.get(request)) is None:
+        result = self._known.get(request)
+        if result is None or (isinstance(result, str) and self._is_due(request)):
             result, cached = self._fetch(request)
             self._known[request] = result
         if isinstance(result, str):
@@ -58,6 +74,14 @@ class Compiler:
                 raise CompileError(f"{request.source.entry} needs {needed:,} {what}; {target} has {limit:,}")
         return Compiled(result, cached)
 
+    def entry(self, request: Request) -> bytes:
+        """What `get` has found, be it a binary or a failure, as it is stored."""
+        return _encode(self._known[request])
+
+    def may_pass(self, request: Request) -> bool:
+        """Whether `get` failed for a reason that another try may not meet."""
+        return request in self._retry_at
+
     def interrupt(self) -> None:
         """End every worker, busy or not. Later requests start new ones."""
         with self._guard:
@@ -65,28 +89,39 @@ class Compiler:
                 for worker in workers if process == os.getpid() else ():
                     worker.kill()
 
+    def _is_due(self, request: Request) -> bool:
+        return time.monotonic() >= self._retry_at.get(request, math.inf)
+
     def _fetch(self, request: Request) -> tuple[Binary | str, bool]:
         key = cache_key(request)
-        if (entry := self.cache.get(key)) is None:
-            with self.cache.lock(key, self.timeout):
-                if (entry := self.cache.get(key)) is None:
-                    result, lasting = self._compile(request)
-                    if lasting:
-                        self.cache.put(
-                            key, msgpack.packb(asdict(result) if isinstance(result, Binary) else result)
-                        )
-                    return result, False
-        stored = msgpack.unpackb(entry)
-        return stored if isinstance(stored, str) else Binary(**stored), True
+        self._retry_at.pop(request, None)
+        if entry := self._prebuilt.get(key):
+            return decode(entry), True
+        if self._may_compile:
+            self._prebuilt.warn_if_stale(request)
+        if entry := self.cache.get(key):
+            return decode(entry), True
+        if not self._may_compile:
+            raise MissingBinaryError(self._prebuilt.why_missing(request))
+        # A holder that has been stopped is waited for only as long as its compile could have taken.
+        with self.cache.lock(key, self.timeout):
+            if entry := self.cache.get(key):
+                return decode(entry), True
+            result, lasting = self._compile(request)
+            if lasting:
+                self.cache.put(key, _encode(result))
+            else:
+                self._retry_at[request] = time.monotonic() + RETRY_SECONDS
+            return result, False
 
     def _compile(self, request: Request) -> tuple[Binary | str, bool]:
         """The binary or the reason why there is none, and whether another try would give the same."""
         try:
             with self._worker(backend(request.source.kind).build()) as worker:
                 reply = worker.call(f"{__name__}:compile_here", pack_request(request), timeout=self.timeout)
-        except WorkerError as error:
+        except (WorkerError, OSError) as error:  # the latter if no worker can be started
             reason = str(error)
-            return reason, LLVM_ERROR in reason and not re.search("out of memory|IO failure", reason)
+            return reason, LLVM_ERROR in reason and not _PASSING.search(reason)
         return reply if isinstance(reply, str) else Binary(**reply), True
 
     @contextmanager
@@ -106,6 +141,15 @@ def cache_key(request: Request) -> str:
     kind = request.source.kind
     parts = [FORMAT, kind, backend(kind).build(), request.arch, request.warp_size, request.code, request.spec]
     return json.dumps(parts, separators=(",", ":"))
+
+
+def _encode(result: Binary | str) -> bytes:
+    return bytes(msgpack.packb(asdict(result) if isinstance(result, Binary) else result))
+
+
+def decode(entry: bytes) -> Binary | str:
+    stored = msgpack.unpackb(entry)
+    return stored if isinstance(stored, str) else Binary(**stored)
 
 
 def pack_request(request: Request) -> list[Any]:
@@ -132,13 +176,18 @@ def compile_here(packed: list[Any]) -> dict[str, Any] | str:
     except (InputError, OSError, MemoryError):
         raise
     except Exception as error:
-        return _reason(error)
+        cause = _cause(error)
+        if isinstance(cause, OSError | MemoryError) or _PASSING.search(str(cause)):
+            raise OSError(_reason(cause)) from None
+        return _reason(cause)
+
+
+def _cause(error: BaseException) -> BaseException:
+    """A compiler wraps the cause in one error for each call on the way to it, with pages of source."""
+    return _cause(error.__cause__) if error.__cause__ else error
 
 
 def _reason(error: BaseException) -> str:
-    """A compiler wraps the cause in one error for each call on the way to it, with pages of source."""
-    while error.__cause__:
-        error = error.__cause__
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     text = " | ".join(lines if len(lines) <= 5 else [*lines[:2], "...", *lines[-3:]])
     return f"{type(error).__name__}: {text[:1000]}"

@@ -97,7 +97,7 @@ def _describe_function(function: FunctionType, walk: _Walk) -> Iterator[str]:
     else:
         if isinstance(tree, ast.FunctionDef):
             tree.decorator_list = []
-        yield ast.unparse(tree)
+        yield _spelt(tree)
         paths = set(_paths(tree))
     yield from _describe([function.__defaults__, function.__kwdefaults__], walk)
     scope = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
@@ -110,6 +110,16 @@ def _describe_function(function: FunctionType, walk: _Walk) -> Iterator[str]:
         if value is not _ABSENT:
             yield root
             yield from _describe(value, walk)
+
+
+def _spelt(node: Any) -> str:
+    """The same on every Python, unlike `ast.unparse` and `ast.dump`, so that a bundle serves them all."""
+    if isinstance(node, ast.Constant):
+        return repr(node.value)
+    if isinstance(node, ast.AST):
+        parts = [f"{name}={_spelt(part)}" for name, part in ast.iter_fields(node) if part]
+        return f"{type(node).__name__}({','.join(parts)})"
+    return f"[{','.join(map(_spelt, node))}]" if isinstance(node, list) else repr(node)
 
 
 def _attribute(owner: Any, name: str) -> Any:

@@ -12,7 +12,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import weakref
@@ -23,6 +22,7 @@ from typing import Any
 
 import msgpack
 
+from kernelpick.cache.scratch import scratch_folder
 from kernelpick.variants.errors import InputError
 
 LLVM_ERROR = "LLVM ERROR: "  # starts the last message of a compiler that gives up and aborts
@@ -85,7 +85,7 @@ class Worker:
 
     def _start(self) -> None:
         self.close()
-        scratch = Path(tempfile.mkdtemp(prefix="kernelpick-"))
+        scratch = scratch_folder()
         self._log = os.open(scratch / "log", os.O_RDWR | os.O_CREAT | os.O_APPEND)
         self._socket, theirs = socket.socketpair()
         self._unpacker = msgpack.Unpacker(**_UNPACKING)

@@ -51,11 +51,11 @@ def load(build_dir: Path | None) -> Search | None:
 def _load(build_dir: Path | None, compiler: str) -> Search | None:
     if build_dir is not None:
         with suppress(OSError):  # it may be read-only or full
-            return _open(build_dir / _file_name(compiler), compiler)
+            return _open(build_dir / _file_name(), compiler)
         return _load(None, compiler)
     try:
         with tempfile.TemporaryDirectory(prefix="kernelpick-", ignore_cleanup_errors=True) as folder:
-            return _open(Path(folder, _file_name(compiler)), compiler)
+            return _open(Path(folder, _file_name()), compiler)
     except OSError as error:
         warnings.warn(
             f"cannot build the scorer with {compiler!r} ({error}), so NumPy picks the same, slowly; "
@@ -66,8 +66,15 @@ def _load(build_dir: Path | None, compiler: str) -> Search | None:
         return None
 
 
-def _file_name(compiler: str) -> str:
-    recipe = [SOURCE.read_text(), compiler, FLAGS, sys.platform, platform.machine()]
+def built_in(folder: Path) -> Path | None:
+    """The library for this machine, if the folder has it whole. Loading from there then writes nothing."""
+    path = folder / _file_name()
+    return path if _read_intact(path) else None
+
+
+def _file_name() -> str:
+    """Any compiler's build gives the same scores, so a machine may use what another has built."""
+    recipe = [SOURCE.read_text(), FLAGS, sys.platform, platform.machine()]
     return f"scorer-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:20]}.so"
 
 
@@ -75,11 +82,11 @@ def _open(path: Path, compiler: str) -> Search:
     data = _read_intact(path) or _build(path, compiler)
     try:
         # A private copy, because truncating a mapped library kills the process that runs it.
-        with tempfile.TemporaryDirectory(prefix="kernelpick-", ignore_cleanup_errors=True) as folder:
-            copy = Path(folder, path.name)
-            copy.write_bytes(data)
-            search = ctypes.CDLL(str(copy)).best_row
-    except OSError:  # the temporary folder may be mounted noexec
+        # It stays open, or the loader would take another library with this number for this one.
+        copy = os.memfd_create(path.name)
+        os.write(copy, data)
+        search = ctypes.CDLL(f"/proc/self/fd/{copy}").best_row
+    except (OSError, AttributeError):  # not Linux, or no code may run from memory
         search = ctypes.CDLL(str(path.absolute())).best_row
     search.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p]
     search.restype = ctypes.c_int64

@@ -15,12 +15,12 @@ from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler import ASTSource
 
 from kernelpick.jit.backend import Binary, Request
-from kernelpick.jit.code_object import amdgpu_metadata
 from kernelpick.jit.triton_backend.entry import entry_of
 from kernelpick.jit.triton_backend.specialise import CONSTEXPR, gpu_target
 
 # These change the output too, but are missing from Triton's own list.
 _SETTINGS = ("TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH", "TRITON_OVERRIDE_ARCH", "PTXAS_OPTIONS")
+_WHEEL = re.compile(r"(pytorch_)?triton(_rocm)?-")
 
 
 def build() -> str:
@@ -33,9 +33,12 @@ def build() -> str:
 
 @cache
 def _release() -> str:
-    """The same on every machine with the same wheel, and cheap: Triton's own key reads its whole library."""
+    """The same for a release's wheels on every Python, and cheap: Triton's own key reads its whole library."""
     root = Path(triton.__file__).parent
-    digest = hashlib.sha256(repr(sorted(each.stat().st_size for each in root.glob("_C/libtriton*"))).encode())
+    # A wheel's name has the commit of a build that is no release. A source tree has only its library's size.
+    names = [each.name for each in root.parent.glob("*triton*.dist-info") if _WHEEL.match(each.name)]
+    sizes = [each.stat().st_size for each in root.glob("_C/libtriton.*")]
+    digest = hashlib.sha256(repr(sorted(names) or sorted(sizes)).encode())
     for pattern in ("compiler/*.py", "language/*.py", "backends/*/compiler.py"):
         for file in sorted(root.glob(pattern)):
             digest.update(file.read_bytes())
@@ -55,7 +58,7 @@ def compile(request: Request) -> Binary:
             attributes[(place,)] = detail
     # Triton's own cache is keyed more loosely than ours and has no checksums, so it gets an empty folder.
     with tempfile.TemporaryDirectory() as scratch, triton.knobs.cache.scope():
-        triton.knobs.cache.dir = scratch
+        triton.knobs.cache.dir, triton.knobs.cache.manager_class = scratch, None
         kernel = triton.compile(
             ASTSource(entry.kernel, signature, constants, attributes),
             target=gpu_target(request.arch, request.warp_size),
@@ -81,6 +84,8 @@ def _tuples(value: Any) -> Any:
 
 
 def _amd_usage(code: bytes) -> tuple[int, int]:
+    from kernelpick.jit.code_object import amdgpu_metadata  # slow to import, and a launch needs none
+
     kernel = amdgpu_metadata(code)["amdhsa.kernels"][0]
     return kernel[".vgpr_count"], kernel[".vgpr_spill_count"]
 

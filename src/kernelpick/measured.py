@@ -9,8 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from kernelpick import settings
-from kernelpick.cache import Cache
+from kernelpick.stores import timings_cache
 from kernelpick.jit.copies import NotCopyableError, bytes_to_copy, copy_arguments
 from kernelpick.jit.device import Device
 from kernelpick.jit.timing import Timer, ballast_bytes
@@ -58,7 +57,7 @@ def race(launches: Sequence[Callable[[], object]], device: Device) -> list[float
 
 def shared(conditions: Sequence[object], device: Device, measure: Callable[[], Times | None]) -> Times | None:
     """The times stored for these conditions, or else `measure`'s. Processes that share the cache agree."""
-    cache, key = Cache(settings.cache_dir()), json.dumps(["timings", FORMAT, device.name, *conditions])
+    cache, key = timings_cache(), json.dumps(["timings", FORMAT, device.name, *conditions])
     stored = cache.get(key)
     if stored is None and not is_capturing(device.interpreted):
         with cache.lock(key, WAIT_SECONDS):

@@ -41,15 +41,32 @@ def compile_timeout() -> float:
     return seconds
 
 
+def bundle_dirs() -> tuple[Path, ...]:
+    named = os.environ.get("KERNELPICK_BUNDLE", "").split(os.pathsep)
+    return tuple(Path(each).expanduser().absolute() for each in named if each)
+
+
+def may_compile() -> bool:
+    return not switch("KERNELPICK_NO_COMPILE")
+
+
+def cache_size() -> int | None:
+    return _size("KERNELPICK_CACHE_SIZE")
+
+
 def max_workspace() -> int | None:
-    text = os.environ.get("KERNELPICK_MAX_WORKSPACE", "").strip()
-    if not text:
-        return None
+    return _size("KERNELPICK_MAX_WORKSPACE")
+
+
+def _size(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    return read_size(name, text) if text else None
+
+
+def read_size(name: str, text: str) -> int:
     match = re.fullmatch(r"([0-9]{1,18}) ?(|KiB|MiB|GiB)", text)
     if not match:
-        raise InputError(
-            f"KERNELPICK_MAX_WORKSPACE is {text!r}; set it to a number of bytes, such as 0, 65536 or 32MiB"
-        )
+        raise InputError(f"{name} is {text!r}; set it to a number of bytes, such as 0, 65536 or 32MiB")
     return int(match[1]) * _UNITS[match[2]]
 
 

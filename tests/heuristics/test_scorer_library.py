@@ -1,4 +1,3 @@
-import os
 import shutil
 
 import numpy as np
@@ -30,7 +29,7 @@ def built(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("KERNELPICK_SCORER", raising=False)
         pick(build_dir)
-    path = build_dir / library._file_name(os.environ.get("CC") or "cc")
+    path = build_dir / library._file_name()
     return path.name, path.read_bytes()
 
 

@@ -1,0 +1,129 @@
+"""Triton's own cache folder, made as harmless as ours.
+
+Triton keeps there the C launchers that it builds, and the binaries of decorated kernels. It trusts whatever it
+finds, and fails if it cannot write. Within a `Guard` each file has a checksum beside it, one without is a miss,
+and what cannot be written goes to our cache. Other threads and kernels meet Triton's usual manager.
+"""
+
+import json
+import os
+import shutil
+import uuid
+from contextlib import suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from triton import knobs
+from triton.runtime.cache import FileCacheManager
+
+from kernelpick.cache import Cache
+from kernelpick.cache.entry import digest
+from kernelpick.cache.scratch import scratch_folder
+from kernelpick.jit.backend import MissingBinaryError
+
+_CHECKSUM = ".sha256"
+_GROUP = "__grp__"  # starts the name of a file that lists one kernel's files
+_LIBRARY = ".so"
+
+_guard: ContextVar["Guard | None"] = ContextVar("guard", default=None)
+_libraries: dict[str, bytes] = {}  # so that none is built twice in a process that can store nothing
+
+
+class Guard:
+    """`with Guard(...)`. Without `may_compile`, a kernel that is not in the folder is an error."""
+
+    def __init__(self, spare: Cache, *, may_compile: bool = True) -> None:
+        self.spare, self.may_compile = spare, may_compile
+        self._scratch: Path | None = None
+
+    def __enter__(self) -> None:
+        vars(knobs.cache).setdefault("manager_class", _manager)  # a program's own stays
+        self._token = _guard.set(self)
+
+    def __exit__(self, *raised: object) -> None:
+        _guard.reset(self._token)
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def lend(self, key: str, name: str, data: bytes) -> Path:
+        """A private file that lasts as long as the guard."""
+        self._scratch = self._scratch or scratch_folder()
+        _replace(self._scratch / key / name, data)
+        return self._scratch / key / name
+
+
+def _manager(key: str, **kind: bool) -> Any:
+    theirs = vars(type(knobs.cache))["manager_class"].get()  # that TRITON_CACHE_MANAGER names
+    guard = _guard.get()
+    if theirs or kind or guard is None:
+        return (theirs or FileCacheManager)(key, **kind)
+    return _Checked(key, guard)
+
+
+class _Checked:
+    """Triton's `CacheManager`, for the files of one key."""
+
+    def __init__(self, key: str, guard: Guard) -> None:
+        self._key, self._guard, self._folder = key, guard, Path(knobs.cache.dir, key)
+
+    def get_file(self, filename: str) -> str | None:
+        file, key = self._folder / filename, self._spare_key(filename)
+        with suppress(OSError):
+            data = file.read_bytes()
+            if Path(f"{file}{_CHECKSUM}").read_bytes() == digest(data).encode():
+                return self._path(filename, data, file)
+        spare = _libraries.get(key) or self._guard.spare.get(key)
+        return None if spare is None else self._path(filename, spare, None)
+
+    def put(self, data: object, filename: str, binary: bool = True) -> str:
+        file, content = self._folder / filename, data if isinstance(data, bytes) else str(data).encode()
+        try:
+            _replace(file, content)
+            _replace(Path(f"{file}{_CHECKSUM}"), digest(content).encode())
+        except OSError:
+            self._guard.spare.put(self._spare_key(filename), content)
+            if filename.endswith(_LIBRARY):
+                _libraries[self._spare_key(filename)] = content
+            return self._path(filename, content, None)
+        return self._path(filename, content, file)
+
+    def get_group(self, filename: str) -> dict[str, str | None] | None:
+        if listing := self.get_file(_GROUP + filename):
+            with suppress(OSError, ValueError):
+                # By name, not by the paths that it lists, so that the folder can be moved.
+                names = json.loads(Path(listing).read_bytes())["child_paths"]
+                if all((group := {name: self.get_file(name) for name in names}).values()):
+                    return group
+        if not self._guard.may_compile:
+            raise MissingBinaryError(
+                f"Triton compiles decorated kernels, and its cache {knobs.cache.dir} lacks this one; "
+                "fill that folder by running the program once with compiling allowed"
+            )
+        return None
+
+    def put_group(self, filename: str, group: dict[str, str]) -> str:
+        return self.put(json.dumps({"child_paths": group}), _GROUP + filename)
+
+    def _spare_key(self, filename: str) -> str:
+        return json.dumps(["triton's own", self._key, filename])
+
+    def _path(self, filename: str, data: bytes, stored: Path | None) -> str:
+        if stored is None:
+            return str(self._guard.lend(self._key, filename, data))
+        if filename.endswith(_LIBRARY):  # truncating a mapped library kills the process that runs it
+            with suppress(OSError):
+                copy = self._guard.lend(self._key, filename, data)
+                if not os.statvfs(copy).f_flag & os.ST_NOEXEC:
+                    return str(copy)
+        return str(stored)
+
+
+def _replace(file: Path, data: bytes) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_name(f"tmp.{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
