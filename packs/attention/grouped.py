@@ -1,0 +1,219 @@
+"""Attention whose tiles hold every query head of one key head, so that decoding reads each key once.
+
+Row r of a sequence is query `r // group` in head `r % group` of the group. Keys are dense, or paged where
+there is a block table. The 2D grid is tiles by key heads; the 3D grid also splits the keys, for `combine`.
+No length is specialised. WIDE selects 64-bit offsets.
+"""
+
+import triton
+import triton.language as tl
+
+from .softmax import NO_PEAK, no_keys, seen_by, share, steps_between, weigh, widened, within_head
+
+SCANNED = tl.constexpr(128)  # sequences at a time
+
+
+@triton.jit
+def _find_tile(
+    tile: tl.tensor,
+    cu_seqlens_q: tl.tensor,
+    stride: tl.tensor,
+    batch: tl.tensor,
+    tokens: tl.tensor,
+    group: tl.tensor,
+    BLOCK_M: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The sequence of a tile of packed queries, and how many of its tiles come after this one.
+
+    The tokens after the last sequence count as one more, numbered `batch`. A spare tile gets a higher number.
+    """
+    sequence, limit, before = 0, 0x7FFFFFFF, 0
+    for first in range(0, batch + 1, SCANNED):
+        sequences = first + tl.arange(0, SCANNED)
+        _, counts = _queries_of(sequences, cu_seqlens_q, stride, batch, tokens)
+        tiles = tl.cdiv(counts * group, BLOCK_M)
+        limits = before + tl.cumsum(tiles, 0)
+        sequence += tl.sum((limits <= tile).to(tl.int32))
+        limit = tl.minimum(limit, tl.min(tl.where(limits > tile, limits, limit)))
+        before += tl.sum(tiles)
+    return sequence, limit - 1 - tile
+
+
+@triton.jit
+def _queries_of(
+    sequence: tl.tensor, cu_seqlens_q: tl.tensor, stride: tl.tensor, batch: tl.tensor, tokens: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """The first token and the count, which stay within the tensor whatever the offsets say."""
+    first = tl.maximum(tl.load(cu_seqlens_q + sequence * stride, sequence <= batch, other=tokens), 0)
+    end = tl.minimum(tl.load(cu_seqlens_q + (sequence + 1) * stride, sequence < batch, other=tokens), tokens)
+    return first, tl.maximum(end - first, 0)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "batch", "kv_heads", "group", "seqlen_q", "most_keys", "causal", "window", "page_size", "table_stride"
+    ]
+)  # fmt: skip
+def attend(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    sinks: tl.tensor,
+    block_table: tl.tensor,
+    seqlens_k: tl.tensor,
+    cu_seqlens_q: tl.tensor,
+    out: tl.tensor,  # of one split, if there are `masses`
+    masses: tl.tensor,  # the logarithm of each split's sum of weights
+    batch: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    seqlen_q: tl.tensor,  # of all sequences together, if they are packed
+    most_keys: tl.tensor,
+    causal: tl.tensor,
+    window: tl.tensor,
+    page_size: tl.tensor,
+    scale: tl.tensor,
+    q_stride_batch: tl.tensor,
+    q_stride_head: tl.tensor,
+    q_stride_query: tl.tensor,
+    q_stride_d: tl.tensor,
+    k_stride_page: tl.tensor,  # a dense sequence is one page
+    k_stride_head: tl.tensor,
+    k_stride_key: tl.tensor,
+    k_stride_d: tl.tensor,
+    v_stride_page: tl.tensor,
+    v_stride_head: tl.tensor,
+    v_stride_key: tl.tensor,
+    v_stride_d: tl.tensor,
+    out_stride_split: tl.tensor,
+    out_stride_batch: tl.tensor,
+    out_stride_head: tl.tensor,
+    out_stride_query: tl.tensor,
+    out_stride_d: tl.tensor,
+    sinks_stride: tl.tensor,
+    table_stride: tl.tensor,
+    table_stride_page: tl.tensor,
+    seqlens_stride: tl.tensor,
+    cu_stride: tl.tensor,
+    HEAD: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    POSITIVE: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    # A sequence's tiles run from the last, which sees most keys.
+    kv_head, tile = widened(tl.program_id(0) % kv_heads, WIDE), tl.program_id(0) // kv_heads
+    if cu_seqlens_q is None:
+        tiles = tl.cdiv(seqlen_q * group, BLOCK_M)
+        sequence, tile, first_token, count = tile // tiles, tiles - 1 - tile % tiles, 0, seqlen_q
+    else:
+        cu_stride = widened(cu_stride, WIDE)
+        sequence, tile = _find_tile(tile, cu_seqlens_q, cu_stride, batch, seqlen_q, group, BLOCK_M)
+        if sequence > batch:
+            return
+        first_token, count = _queries_of(sequence, cu_seqlens_q, cu_stride, batch, seqlen_q)
+    sequence = widened(sequence, WIDE)
+    k, v = k + kv_head * k_stride_head, v + kv_head * v_stride_head
+    if block_table is None:
+        k, v = k + sequence * k_stride_page, v + sequence * v_stride_page
+        length, cached = most_keys, 0
+    else:
+        block_table += sequence * table_stride
+        length = tl.load(seqlens_k + sequence * seqlens_stride, sequence < batch, other=0)
+        length = tl.minimum(tl.maximum(length, 0), most_keys)
+        cached = length - count
+
+    rows = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    tokens, heads = widened(first_token + rows // group, WIDE), kv_head * group + rows % group
+    depth = widened(tl.arange(0, BLOCK_D), WIDE)[None, :]
+    in_rows = within_head(rows < count * group, HEAD, BLOCK_D)
+    q_rows = sequence * q_stride_batch + heads * q_stride_head + tokens * q_stride_query
+    queries = tl.load(q + q_rows[:, None] + depth * q_stride_d, in_rows, other=0.0)
+
+    top, bottom = tile * BLOCK_M // group, tl.minimum((tile * BLOCK_M + BLOCK_M - 1) // group, count - 1)
+    begins, ends = seen_by(cached + rows // group, length, causal, window)
+    begin, inner_end = seen_by(cached + top, length, causal, window)
+    inner_begin, end = seen_by(cached + bottom, length, causal, window)
+    steps = steps_between(begin, end, BLOCK_N)
+    if masses is not None:
+        each = tl.cdiv(steps, tl.num_programs(1))
+        begin += tl.program_id(1) * each * BLOCK_N
+        steps = tl.minimum(steps_between(begin, end, BLOCK_N), each)
+
+    columns = widened(tl.arange(0, BLOCK_N), WIDE)
+    if block_table is not None:
+        page_bits = tl.log2(page_size * 1.5).to(tl.int32)  # of a power of two, with room for rounding
+        pages = _pages_of(begin + columns, end, block_table, table_stride_page, page_bits)
+    peak, total, weighted = no_keys(BLOCK_M, BLOCK_D)
+    tl.assume(steps > 0)
+    for step in range(steps):
+        start = begin + step * BLOCK_N
+        if block_table is None:
+            k_rows, v_rows = (start + columns) * k_stride_key, (start + columns) * v_stride_key
+        else:
+            slots = (start + columns) & (page_size - 1)
+            k_rows = widened(pages, WIDE) * k_stride_page + slots * k_stride_key
+            v_rows = widened(pages, WIDE) * v_stride_page + slots * v_stride_key
+            # Read a step ahead, so that the table takes none of the pipeline's stages from the keys.
+            pages = _pages_of(start + BLOCK_N + columns, end, block_table, table_stride_page, page_bits)
+        in_keys = within_head(columns < end - start, HEAD, BLOCK_D)
+        keys = tl.load(k + (k_rows[:, None] + depth * k_stride_d), in_keys, other=0.0)
+        values = tl.load(v + (v_rows[:, None] + depth * v_stride_d), in_keys, other=0.0)
+        on_edge = (start < inner_begin) | (start + BLOCK_N > inner_end)
+        weights, shrink, peak, total = weigh(
+            queries, keys, peak, total, on_edge, begins, ends, start, scale, POSITIVE
+        )
+        weighted = tl.dot(weights, values, weighted * shrink)
+
+    out_rows = sequence * out_stride_batch + heads * out_stride_head + tokens * out_stride_query
+    if masses is not None:
+        out_rows += widened(tl.program_id(1), WIDE) * out_stride_split
+        mass = peak + tl.log2(tl.where(total == 0, 1.0, total))
+        tl.store(masses + out_rows // BLOCK_D, mass, rows < count * group)
+    result = weighted * share(peak, total, sinks, heads * sinks_stride)[:, None]
+    tl.store(out + out_rows[:, None] + depth * out_stride_d, result.to(out.dtype.element_ty), in_rows)
+
+
+@triton.jit
+def _pages_of(
+    keys: tl.tensor, end: tl.tensor, table: tl.tensor, stride: tl.tensor, page_bits: tl.tensor
+) -> tl.tensor:
+    return tl.load(table + (keys >> page_bits) * stride, keys < end, other=0)
+
+
+@triton.jit(do_not_specialize=["splits", "heads", "seqlen_q"])
+def combine(
+    partial: tl.tensor,
+    masses: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
+    heads: tl.tensor,
+    seqlen_q: tl.tensor,
+    head_size: tl.tensor,
+    partial_stride_row: tl.tensor,
+    sinks_stride: tl.tensor,
+    out_stride_batch: tl.tensor,
+    out_stride_head: tl.tensor,
+    out_stride_query: tl.tensor,
+    out_stride_d: tl.tensor,
+    BLOCK_S: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """Averages the splits for a stretch of one row. They are loaded together, to wait for memory only once."""
+    row = widened(tl.program_id(0), WIDE)
+    depth = widened(tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D), WIDE)
+    used = tl.arange(0, BLOCK_S) < splits
+    rows = widened(tl.arange(0, BLOCK_S), WIDE) * tl.num_programs(0) + row
+    mass = tl.load(masses + rows, used, other=NO_PEAK)
+    tile = partial + rows[:, None] * partial_stride_row + depth[None, :]
+    results = tl.load(tile, used[:, None] & (depth < head_size)[None, :], other=0.0)
+    peak = tl.max(mass)
+    weights = tl.exp2(mass - peak)
+    head = row // seqlen_q % heads
+    result = tl.sum(results * weights[:, None], 0) * share(peak, tl.sum(weights), sinks, head * sinks_stride)
+    out += row // seqlen_q // heads * out_stride_batch + head * out_stride_head
+    out += row % seqlen_q * out_stride_query
+    tl.store(out + depth * out_stride_d, result.to(out.dtype.element_ty), depth < head_size)

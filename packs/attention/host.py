@@ -1,0 +1,224 @@
+"""The attention engine's inputs, reference and problems to tune on."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+Problem: TypeAlias = Mapping[str, Any]
+Tensors: TypeAlias = Mapping[str, torch.Tensor]
+
+# The kernels round each weight to the inputs' dtype, which torch's fallback does not.
+ERROR_FLOOR = 1e-4
+
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+_MOST_MASKED = 2**27  # elements of a mask at a time
+
+# Query heads, key heads and head size of some public language models.
+_MODELS = (
+    (12, 12, 64), (14, 2, 64), (32, 8, 64), (32, 4, 64), (64, 8, 64),
+    (16, 8, 128), (24, 8, 128), (28, 4, 128), (32, 32, 128), (32, 8, 128), (32, 4, 128), (40, 8, 128),
+    (48, 8, 128), (64, 8, 128), (64, 4, 128), (96, 8, 128), (128, 8, 128), (32, 2, 128),
+    (8, 1, 256), (16, 8, 256), (16, 2, 256),
+)  # fmt: skip
+
+
+def inputs(problem: Problem, seed: int, device: torch.device) -> dict[str, torch.Tensor]:
+    """Paged sequences lie in shuffled pages, have from 7/8 of `seqlen_k` keys, and are followed by NaN."""
+    batch, heads, kv_heads = problem["batch"], problem["heads"], problem["kv_heads"]
+    seqlen_q, seqlen_k, page_size = problem["seqlen_q"], problem["seqlen_k"], problem["page_size"]
+    generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(*shape: int, dtype: str = problem["dtype"]) -> torch.Tensor:
+        return torch.empty(shape, dtype=_DTYPES[dtype], device=device).normal_(generator=generator)
+
+    def integers(values: list[int]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    rng, size = random.Random(0), problem["head_size"]  # every seed takes the same time
+    tensors = {"sinks": normal(heads, dtype=problem["sinks_dtype"])} if problem["sinks"] else {}
+    if problem["cu_seqlens_q"]:
+        tokens = problem["tokens"]
+        cuts = sorted(int((place + rng.uniform(-0.3, 0.3)) * tokens / batch) for place in range(1, batch))
+        tensors |= {
+            "q": normal(tokens, heads, 1, size),
+            "cu_seqlens_q": integers([0, *cuts, tokens][: batch + 1]),
+        }
+    else:
+        tensors["q"] = normal(batch, heads, seqlen_q, size)
+    if not page_size:
+        return tensors | {name: normal(batch, kv_heads, seqlen_k, size) for name in "kv"}
+
+    needed = -(-seqlen_k // page_size)
+    pages, width = _given(problem, "pages", batch * needed), _given(problem, "table_width", needed)
+    most = min(seqlen_k, min(width, pages // max(batch, 1)) * page_size)
+    lengths = integers([most - rng.randint(0, most // 8) * (place > 0) for place in range(batch)])
+    used = -(-most // page_size)
+    table = torch.randperm(pages, generator=generator, device=device)[: batch * used].view(batch, used)
+    unused = torch.ones(pages, page_size, dtype=torch.bool, device=device)
+    unused[table] = torch.arange(used * page_size, device=device).view(used, page_size) >= lengths.view(
+        -1, 1, 1
+    )
+    for name in "kv":
+        tensors[name] = normal(pages, page_size, kv_heads, size).masked_fill_(
+            unused[..., None, None], math.nan
+        )
+    return tensors | {"block_table": pad(table.int(), (0, width - used), value=-1), "seqlens_k": lengths}
+
+
+def _given(problem: Problem, name: str, otherwise: int) -> int:
+    return otherwise if problem[name] is None else int(problem[name])
+
+
+def reference(problem: Problem, tensors: Tensors) -> dict[str, torch.Tensor]:
+    return {"out": _by_masks(problem, tensors, torch.float32)}
+
+
+def baseline(problem: Problem, tensors: Tensors) -> dict[str, torch.Tensor]:
+    q, k, v = (tensors[name] for name in "qkv")
+    if problem["page_size"] or problem["window"] or problem["sinks"] or not k.numel():
+        return {"out": _by_masks(problem, tensors, q.dtype)}
+    options = {"is_causal": problem["causal"], "scale": problem["scale"]}
+    return {"out": scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] != k.shape[1], **options)}
+
+
+def _by_masks(problem: Problem, tensors: Tensors, dtype: torch.dtype) -> torch.Tensor:
+    """Any problem, as dense attention under a mask."""
+    q, k, v = (tensors[name] for name in "qkv")
+    batch, device = problem["batch"], q.device
+    lengths = tensors.get("seqlens_k", torch.full((batch,), k.shape[2], device=device))
+    if problem["page_size"]:
+        k, v = (_gathered(cache, tensors["block_table"], lengths) for cache in (k, v))
+    if not problem["cu_seqlens_q"]:
+        cached = lengths - q.shape[2] if problem["page_size"] else torch.zeros_like(lengths)
+        return _masked(problem, q.to(dtype), k.to(dtype), v.to(dtype), tensors.get("sinks"), lengths, cached)
+    offsets = tensors["cu_seqlens_q"]
+    counts = offsets.diff()
+    places = torch.arange(int(counts.max()) if batch else 0, device=device)
+    real, tokens = places < counts[:, None], (offsets[:-1, None] + places).clamp_max(len(q) - 1)
+    padded = q[tokens, :, 0].transpose(1, 2).to(dtype)
+    results = _masked(
+        problem, padded, k.to(dtype), v.to(dtype), tensors.get("sinks"), lengths, lengths - counts
+    )
+    out = torch.zeros_like(q, dtype=dtype)
+    out[tokens[real], :, 0] = results.transpose(1, 2)[real]
+    return out
+
+
+def _gathered(cache: torch.Tensor, table: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    """A paged cache as dense keys, with zeros after each sequence's own."""
+    dense = cache[table.clamp(0, len(cache) - 1)].flatten(1, 2)
+    unused = torch.arange(dense.shape[1], device=cache.device) >= lengths[:, None]
+    return dense.masked_fill_(unused[..., None, None], 0).transpose(1, 2)
+
+
+def _masked(
+    problem: Problem,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    sinks: torch.Tensor | None,
+    lengths: torch.Tensor,
+    cached: torch.Tensor,
+) -> torch.Tensor:
+    """Query i is at key `cached + i`. A group's heads become rows, so that no key is copied for each."""
+    (batch, heads, seqlen_q, size), kv_heads = q.shape, k.shape[1]
+    if not (q.numel() and k.numel()):
+        return torch.zeros_like(q)
+    if sinks is not None:  # a sink is a last key, with no value
+        k, v = pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1))
+    keys, group, parts = torch.arange(k.shape[2], device=q.device), heads // kv_heads, []
+    step = max(_MOST_MASKED // (batch * (group if sinks is None else heads) * len(keys)), 1)
+    for first in range(0, seqlen_q, step):
+        part = q[:, :, first : first + step]
+        rows = torch.arange(first, first + part.shape[2], device=q.device).repeat(group)
+        places = cached.view(-1, 1, 1, 1) + rows[:, None]
+        seen = (keys < lengths.view(-1, 1, 1, 1)).expand(-1, 1, len(rows), -1)
+        if problem["causal"]:
+            seen = seen & (keys <= places)
+        if problem["window"]:
+            seen = seen & (keys > places - problem["window"])
+        mask = torch.zeros_like(seen, dtype=q.dtype).masked_fill_(~seen, -math.inf)
+        if sinks is not None:
+            mask = mask.repeat(1, kv_heads, 1, 1)
+            mask[..., -1] = sinks.view(kv_heads, group).repeat_interleave(part.shape[2], 1)
+        folded = part.reshape(batch, kv_heads, -1, size)
+        result = scaled_dot_product_attention(folded, k, v, mask, scale=problem["scale"])
+        parts.append(result.masked_fill(~seen.any(-1, keepdim=True), 0).reshape(part.shape))
+    return torch.cat(parts, 2)
+
+
+def problems(seed: int) -> Iterator[dict[str, Any]]:
+    """Prefill, decode and the steps between, on the heads of real models."""
+    rng = random.Random(seed)
+    for kind in itertools.cycle([_prefill, _decode, _prefill, _decode, _extend]):
+        while True:
+            heads, kv_heads, size = rng.choice(_MODELS)
+            ranks = rng.choice([1, 1, 1, 2, 4, 8])  # tensor parallelism
+            problem = {"heads": heads // ranks, "kv_heads": max(kv_heads // ranks, 1), "head_size": size}
+            problem |= {"dtype": "bf16", "window": 0} | kind(rng)
+            if (
+                heads % ranks == 0
+                and problem["heads"] % problem["kv_heads"] == 0
+                and _is_wanted(problem, rng)
+            ):
+                break
+        # Another dtype and sinks need binaries of their own, so they are rare.
+        oddity = rng.random()
+        if oddity < 0.04:
+            problem["dtype"] = "fp16"
+        elif oddity < 0.12 and problem["causal"]:
+            problem |= {"window": rng.choice([128, 512, 1024, 4096]), "sinks": size == 64}
+        yield problem
+
+
+def is_held_out(problem: Problem) -> bool:
+    """Whether benchmarks may use this problem as an unseen one: a third of all are never tuned on."""
+    sizes = [problem[name] for name in ("batch", "heads", "kv_heads", "seqlen_q", "seqlen_k", "head_size")]
+    return random.Random(repr(sizes)).random() < 1 / 3
+
+
+def _is_wanted(problem: Problem, rng: random.Random) -> bool:
+    keys = problem["batch"] * problem["seqlen_k"] * problem["head_size"]
+    flops, kv_bytes = 4 * keys * problem["heads"] * problem["seqlen_q"], 4 * keys * problem["kv_heads"]
+    # Large problems are slow to check and all alike, so few are kept.
+    most_flops, most_bytes = (5e12, 2.2e9) if rng.random() < 0.15 else (6e11, 6e8)
+    return flops <= most_flops and kv_bytes <= most_bytes and not is_held_out(problem)
+
+
+def _size(rng: random.Random, low: int, high: int) -> int:
+    size = math.exp(rng.uniform(math.log(low), math.log(high)))
+    return int(2 ** round(math.log2(size))) if rng.random() < 0.5 else round(size)
+
+
+def _paging(rng: random.Random) -> dict[str, Any]:
+    return {"page_size": rng.choice([16, 16, 32, 64]), "block_table": True, "seqlens_k": True, "causal": True}
+
+
+def _packing(problem: Problem) -> dict[str, Any]:
+    return {"cu_seqlens_q": True, "tokens": problem["batch"] * problem["seqlen_q"]}
+
+
+def _prefill(rng: random.Random) -> dict[str, Any]:
+    length, causal = _size(rng, 64, 32768), rng.random() < 0.55
+    keys = length if causal or rng.random() < 0.85 else _size(rng, 64, 8192)
+    return {"batch": _size(rng, 1, 64), "seqlen_q": length, "seqlen_k": keys, "causal": causal}
+
+
+def _decode(rng: random.Random) -> dict[str, Any]:
+    problem = {"batch": _size(rng, 1, 512), "seqlen_q": 1, "seqlen_k": _size(rng, 32, 131072)}
+    if rng.random() < 0.6:
+        return problem | _paging(rng) | (_packing(problem) if rng.random() < 0.15 else {})
+    return problem | {"causal": False, "seqlen_q": 1 if rng.random() < 0.85 else _size(rng, 2, 32)}
+
+
+def _extend(rng: random.Random) -> dict[str, Any]:
+    """Packed prompts, chunks of long ones, and drafts to verify."""
+    queries = _size(rng, 2, 8192)
+    keys = queries + (_size(rng, 64, 32768) if queries < 64 or rng.random() < 0.5 else 0)
+    problem = {"batch": _size(rng, 1, 64), "seqlen_q": queries, "seqlen_k": keys}
+    return problem | _paging(rng) | _packing(problem)
