@@ -48,6 +48,7 @@ class EngineSpec:
     packs: tuple[Pack, ...]
     folder: Path
     host: Path | None = None  # the module with its inputs, reference and problems to tune on
+    hipdnn_heuristics: tuple[str, ...] = ()  # those that it names and that only hipDNN can run
 
     @cached_property
     def templates(self) -> tuple[Template, ...]:

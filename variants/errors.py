@@ -27,7 +27,19 @@ class KernelpickWarning(UserWarning):
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the likely intention, or else the choices."""
     choices = sorted(known)
-    close = difflib.get_close_matches(name, choices, n=1)
-    if close:
-        return f"did you mean {close[0]!r}?"
+    if close := closest(name, choices):
+        return f"did you mean {close!r}?"
     return f"choose from {', '.join(choices)}" if choices else "there is nothing to choose from"
+
+
+def closest(name: str, known: Iterable[str]) -> str | None:
+    """The known name that this is likely a misspelling of."""
+    spellings = {each.lower(): each for each in sorted(known)}
+    close = difflib.get_close_matches(name[:200].lower(), spellings, n=1)
+    return spellings[close[0]] if close else None
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    """Names for a message, cut short if there are many."""
+    shown = list(map(str, names))
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Literal, TypeAlias
 
 from kernelpick.variants.dtypes import DTYPES, dtype_name
-from kernelpick.variants.errors import InputError
+from kernelpick.variants.errors import InputError, listing
 from kernelpick.variants.expr import Value
 
 FieldType: TypeAlias = Literal["bool", "int", "float", "string", "int_list", "dtype"]
@@ -33,16 +34,17 @@ class Field:
     minimum: int | None = None
     changes_sum_order: bool = False  # of a field: batch-invariant mode holds it
     batch: bool = False  # of a symbol: it counts rows whose results do not depend on each other
+    ranked: bool = True  # of a symbol: it bears on speed, so it counts towards a model's range
 
     def normalise(self, value: object) -> Value:
         """The value in this field's type, or an InputError."""
         if value is None and self.nullable:
             return None
         typed = dtype_name(value) if self.type == "dtype" else self._typed(value)
-        if self.enum is not None and typed is not None and typed not in self.enum:
-            raise InputError(f"{self.name} is {typed!r}; it must be one of {', '.join(map(str, self.enum))}")
+        if self.enum is not None and typed is not None and typed not in self._members:
+            raise InputError(f"{self.name} is {typed!r}; it must be one of {listing(self.enum, 40)}")
         if typed is None or (self.type == "dtype" and typed not in DTYPES):
-            raise InputError(f"{self.name} is {value!r}; it must be {_WANTED[self.type]}")
+            raise InputError(f"{self.name} is {value!r:.80}; it must be {_WANTED[self.type]}")
         if self.minimum is not None and isinstance(typed, int | float) and typed < self.minimum:
             raise InputError(f"{self.name} is {typed}; it must be at least {self.minimum}")
         return typed
@@ -66,6 +68,10 @@ class Field:
             pass  # `normalise` words the error
         return self.normalise(value)
 
+    @cached_property
+    def _members(self) -> frozenset[Value]:
+        return frozenset(self.enum or ())
+
     def _typed(self, value: object) -> Value:
         match self.type:
             case "int":
@@ -76,7 +82,7 @@ class Field:
                 return value
             case "float" if isinstance(value, Real) and not isinstance(value, bool):
                 finite = _integer(value) is not None if isinstance(value, int) else math.isfinite(value)
-                return float(value) if finite else None
+                return float(value) + 0.0 if finite else None  # -0.0 equals 0.0, so it must share its id
             case "int_list" if isinstance(value, list | tuple):
                 items = tuple(map(_integer, value))
                 return None if None in items else items

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,11 +11,28 @@ from typing import Any, NamedTuple
 from kernelpick.variants.dtypes import DTYPES, dtype_name
 from kernelpick.variants.errors import InputError, suggest
 from kernelpick.variants.expr import Env, Expr, Ref, Value, evaluate
+from kernelpick.variants.expr.operators import EXACT_INTEGERS
 from kernelpick.variants.fields import Field
 
 POINTER_ALIGNMENT = 16
 SMALL_STORAGE = 2**31  # below this many bytes, AMD's compiler may use 32-bit offsets
 TENSOR_FACTS = ("dims", "strides", "dtype", "rank", "span", "aligned", "small")
+GRAPH_FACTS = ("stride_order", "packed", "hipdnn_dtype")  # also known of a tensor that a `graph_match` binds
+
+_HIPDNN_DTYPES = {
+    "fp16": "HALF",
+    "bf16": "BFLOAT16",
+    "fp32": "FLOAT",
+    "fp64": "DOUBLE",
+    "fp8e4nv": "FP8_E4M3",
+    "fp8e4b8": "FP8_E4M3_FNUZ",
+    "fp8e5": "FP8_E5M2",
+    "i8": "INT8",
+    "i32": "INT32",
+    "i64": "INT64",
+    "u8": "UINT8",
+    "u1": "BOOLEAN",
+}
 
 
 class Layout(NamedTuple):
@@ -65,8 +83,26 @@ class Layout(NamedTuple):
             reach += (dim - 1) * stride
         return False
 
-    def env(self, name: str) -> Env:
-        return {f"{name}.{fact}": getattr(self, fact) for fact in TENSOR_FACTS}
+    @property
+    def packed(self) -> bool:
+        """Whether the elements fill a block of memory, in any order of the axes."""
+        return self.span == math.prod(self.dims) and not self.overlaps_itself
+
+    @property
+    def stride_order(self) -> tuple[int, ...]:
+        """Each axis's place by its stride, 0 being the least. Ties are broken as hipDNN breaks them."""
+        strides, axes = self.strides, list(range(self.rank))
+        if len(axes) > 2 and max(strides) == strides[0] and min(strides) == strides[1] < max(strides[2:]):
+            axes.append(axes.pop(1))  # channels last
+        axes.sort(key=lambda axis: -strides[axis])
+        return tuple(self.rank - 1 - axes.index(axis) for axis in range(self.rank))
+
+    @property
+    def hipdnn_dtype(self) -> str | None:
+        return _HIPDNN_DTYPES.get(self.dtype)
+
+    def env(self, name: str, facts: Iterable[str] = TENSOR_FACTS) -> Env:
+        return {f"{name}.{fact}": getattr(self, fact) for fact in facts}
 
 
 @dataclass(frozen=True)
@@ -77,10 +113,19 @@ class TensorSpec:
     written: bool = False
     read: bool = True
     optional: bool = False  # then the problem has a boolean of the same name
+    any_rank: bool = False  # then `shape` is one expression, which gives all the dimensions
+    facts: tuple[str, ...] = TENSOR_FACTS
+
+    def sizes(self, layout: Layout) -> tuple[Value, ...]:
+        """What the expressions of `shape` come to for this tensor."""
+        return (layout.dims,) if self.any_rank else layout.dims
 
     def layout(self, env: Env) -> Layout:
         """The contiguous, aligned tensor that the problem calls for."""
-        dims = tuple(whole(evaluate(dim, env), f"the dimension {dim} of {self.name}") for dim in self.shape)
+        sizes = [(dim, evaluate(dim, env)) for dim in self.shape]
+        if self.any_rank and isinstance(listed := sizes[0][1], tuple):
+            sizes = [(self.shape[0], size) for size in listed]
+        dims = tuple(whole(size, f"the dimension {dim} of {self.name}") for dim, size in sizes)
         dtype = dtype_name(evaluate(self.dtype, env))
         if dtype not in DTYPES:
             raise InputError(f"the dtype of {self.name} is {dtype!r}; {suggest(dtype, DTYPES)}")
@@ -112,7 +157,7 @@ class Problem:
     def env(self) -> Env:
         env = dict(self.symbols)
         for name, layout in self.layouts.items():
-            env.update(layout.env(name))
+            env.update(layout.env(name, self.signature.tensors[name].facts))
         return env
 
     def __str__(self) -> str:
@@ -128,6 +173,11 @@ class Signature:
 
     symbols: Mapping[str, Field]
     tensors: Mapping[str, TensorSpec]
+    refusal: str | None = None  # why nothing of the engine can run here
+
+    def check_runnable(self) -> None:
+        if self.refusal:
+            raise InputError(self.refusal)
 
     @cached_property
     def _slots(self) -> list[tuple[str, str, Field]]:
@@ -135,6 +185,7 @@ class Signature:
 
     def problem(self, values: Mapping[str, object], layouts: Mapping[str, Layout] | None = None) -> Problem:
         """The problem with these symbols. Any that `layouts` implies may be left out."""
+        self.check_runnable()
         if not values.keys() <= self.symbols.keys():
             self._symbol(min(values.keys() - self.symbols.keys()))
         origins: dict[str, str] = {}
@@ -158,6 +209,7 @@ class Signature:
 
     def read(self, texts: Mapping[str, str]) -> Problem:
         """The problem whose symbols are given as text."""
+        self.check_runnable()
         return self.problem({name: self._symbol(name).read(text) for name, text in texts.items()})
 
     def _symbol(self, name: str) -> Field:
@@ -170,12 +222,12 @@ class Signature:
         origins = {}
         for name, layout in layouts.items():
             spec = self.tensors[name]
-            if len(layout.dims) != len(spec.shape):
+            if len(sizes := spec.sizes(layout)) != len(spec.shape):
                 shape = ", ".join(map(str, spec.shape))
                 raise InputError(f"{name} has shape {list(layout.dims)}; it must have shape [{shape}]")
             if spec.optional:
                 values[name] = True
-            for expr, value in zip((*spec.shape, spec.dtype), (*layout.dims, layout.dtype), strict=True):
+            for expr, value in zip((*spec.shape, spec.dtype), (*sizes, layout.dtype), strict=True):
                 if isinstance(expr, Ref) and (symbol := expr.name.removeprefix("problem.")) not in values:
                     values[symbol] = value
                     origins[expr.name] = name
@@ -190,7 +242,7 @@ def _check(spec: TensorSpec, layout: Layout, symbols: Env, origins: Mapping[str,
     wanted = spec.layout(symbols)
     if layout.dtype != wanted.dtype:
         raise InputError(f"{spec.name} is {layout.dtype}; it must be {wanted.dtype}{because(spec.dtype)}")
-    for expr, size, wanted_size in zip(spec.shape, layout.dims, wanted.dims, strict=True):
+    for expr, size, wanted_size in zip(spec.shape, spec.sizes(layout), spec.sizes(wanted), strict=True):
         if size != wanted_size:
             raise InputError(
                 f"{spec.name} has shape {list(layout.dims)}; it must be [{', '.join(map(str, spec.shape))}], "
@@ -202,6 +254,6 @@ def _check(spec: TensorSpec, layout: Layout, symbols: Env, origins: Mapping[str,
 
 def whole(value: Value, what: str) -> int:
     """A formula's result as a size. Arithmetic past 2**53 gives a float, so nothing wraps unnoticed."""
-    if type(value) is not int or value < 0:
+    if type(value) is not int or not 0 <= value <= EXACT_INTEGERS:
         raise InputError(f"{what} is {value!r}; it must be a whole number from 0 to 2**53")
     return value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -112,10 +112,14 @@ class Variant:
         return hash(self.id)
 
     def __str__(self) -> str:
-        return " ".join(f"{name}={value}" for name, value in self.metadata.items())
+        return " ".join(f"{name}={value}" for name, value in self.metadata.items() if value is not None)
 
     def __repr__(self) -> str:
         return f"<Variant {self.id} of {self.template.name}: {self}>"
+
+
+def _refuse(path: str, message: str) -> None:
+    raise InputError(f"{path}: {message}")
 
 
 def resolve_space(
@@ -124,44 +128,45 @@ def resolve_space(
     enum: Mapping[str, Sequence[object]],
     grid_variants: Sequence[Mapping[str, object]] | None,
     taken: Collection[str] | None = None,
+    report: Callable[[str, str], None] = _refuse,
 ) -> tuple[tuple[Block, ...], bool]:
     """A template's blocks, and whether it has anything to expand.
 
     A field takes the first of: the grid entry's value, `metadata`, `enum`, its own enum (if `taken` is None
-    or names it), its default.
+    or names it), its default. `report` is given each fault's path and cause; after one there are no blocks.
     """
+    faulty = False
 
-    def field(place: str, name: str) -> Field:
-        if name not in fields:
-            raise InputError(f"{place}: {name!r} is not a field; {suggest(name, fields)}")
-        return fields[name]
-
-    def checked(place: str, given: Mapping[str, Sequence[object]]) -> dict[str, tuple[Value, ...]]:
+    def checked(path: str, given: Iterable[tuple[str, Sequence[object]]]) -> dict[str, tuple[Value, ...]]:
+        nonlocal faulty
         result = {}
-        for name, values in given.items():
-            normalise = field(place, name).normalise
+        for name, values in given:
             try:
-                result[name] = tuple(dict.fromkeys(map(normalise, values)))
+                if name not in fields:
+                    raise InputError(f"{name!r} is not a field; {suggest(name, fields)}")
+                result[name] = tuple(dict.fromkeys(map(fields[name].normalise, values)))
             except InputError as error:
-                raise InputError(f"{place}: {error}") from None
+                faulty = True
+                report(path if path == "fields" else f"{path}.{name}", str(error))
         return result
 
-    for name in taken or ():
-        field("fields", name)
+    checked("fields", ((name, ()) for name in taken or ()))
     defaults = {name: (each.default,) for name, each in fields.items() if each.has_default}
     enums = {
         name: each.enum for name, each in fields.items() if each.enum and (taken is None or name in taken)
-    } | checked("enum", enum)
-    fixed = checked("metadata", {name: [value] for name, value in metadata.items()})
+    } | checked("enum", enum.items())
+    fixed = checked("metadata", ((name, [value]) for name, value in metadata.items()))
     blocks = []
     for index, entry in enumerate([{}] if grid_variants is None else grid_variants):
-        own = checked(f"grid_variants[{index}]", {name: [value] for name, value in entry.items()})
-        block = defaults | enums | fixed | own
-        for name in fields.keys() - block.keys():
-            place = "metadata" if grid_variants is None else f"grid_variants[{index}]"
-            raise InputError(f"{place}: the field {name!r} has no value; give it one, an enum or a default")
-        blocks.append({name: block[name] for name in fields})
-    return tuple(blocks), grid_variants is not None or not enums.keys() <= fixed.keys()
+        path = "metadata" if grid_variants is None else f"grid_variants[{index}]"
+        block = defaults | enums | fixed | checked(path, ((name, [value]) for name, value in entry.items()))
+        if not faulty and len(block) < len(fields):
+            faulty = True
+            for name in (name for name in fields if name not in block):
+                report(path, f"the field {name!r} has no value; give it one, an enum or a default")
+        if not faulty:
+            blocks.append({name: block[name] for name in fields})
+    return () if faulty else tuple(blocks), grid_variants is not None or not enums.keys() <= fixed.keys()
 
 
 def _default(field: Field) -> Value:

@@ -18,13 +18,17 @@ SOURCE = {"kind": "triton", "source": "kernels.py", "entry": "scale"}
         ("ukd", {"version": "2.0"}, "version: this kernelpick reads format 1.0 to 1.2, not 2.0"),
         ("ukd", {"id": "seven"}, "id: Input should be a valid UUID"),
         ("ukd", {"priority": "high"}, 'priority: Input should be a valid integer; found "high"'),
-        ("ukd", {"metadata": {"blok": 32}}, "metadata: 'blok' is not a field; did you mean 'block'?"),
+        ("ukd", {"metadata": {"blok": 32}}, "metadata.blok: 'blok' is not a field; did you mean 'block'?"),
         (
             "ukd",
             {"grid_variants": [{}, {"block": 48}]},
-            "grid_variants[1]: block is 48; it must be one of 32, 64",
+            "grid_variants[1].block: block is 48; it must be one of 32, 64",
         ),
-        ("ukd", {"enum": {"num_warps": [True]}}, "enum: num_warps is True; it must be a 64-bit integer"),
+        (
+            "ukd",
+            {"enum": {"num_warps": [True]}},
+            "enum.num_warps: num_warps is True; it must be a 64-bit integer",
+        ),
         ("ukd", {"enum": {"num_warps": []}}, "enum.num_warps: List should have at least 1 item"),
         ("ukd", {"fields": []}, "the field 'block' has no value"),
         ("ukd", {"constraints": ["block <"]}, "constraints[0]: cannot read the expression 'block <'"),
@@ -94,7 +98,7 @@ def test_a_name_in_two_scopes_must_be_qualified(tmp_path):
 
 
 def test_a_folder_needs_one_engine(tmp_path):
-    with pytest.raises(InputError, match="exactly one engine"):
+    with pytest.raises(InputError, match="holds no engine"):
         load_engine(tmp_path)
 
 

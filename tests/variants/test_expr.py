@@ -33,7 +33,7 @@ from kernelpick.variants.expr.operators import OPERATORS
         ("'a$b' if 3 not in [1, 2] else null", "a$b"),
         ("$x.dims[1] * x.dims[0]", 12),
         ("x.dims[2]", None),
-        ("9**9**9", None),
+        ("x.dims[0]**9**9", None),
         ("2**53 * 2", 2.0**54),
     ],
 )

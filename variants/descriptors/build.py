@@ -1,116 +1,246 @@
 """Wiring a folder's descriptors into an engine."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from uuid import UUID
 
-from kernelpick.variants.descriptors.declarations import build_fields, build_signature
-from kernelpick.variants.descriptors.files import Folder, Found, Place, validate
+from kernelpick.variants.descriptors.archs import devices
+from kernelpick.variants.descriptors.declarations import build_fields, build_signature, check_names
+from kernelpick.variants.descriptors.files import Place
+from kernelpick.variants.descriptors.folder import Folder, Found
+from kernelpick.variants.descriptors.kernels import Templates
 from kernelpick.variants.descriptors.launches import build_dispatch
-from kernelpick.variants.descriptors.schema import Kdp, KernelSource, Kmd, Udd, Ued, Ukd, Umd
+from kernelpick.variants.descriptors.parts import check
+from kernelpick.variants.descriptors.schema import Kdp, Kmd, Udd, Ued, Ukd, Umd
 from kernelpick.variants.descriptors.scope import CONTEXT, Scope
+from kernelpick.variants.dispatch import Dispatch
 from kernelpick.variants.engine import EngineSpec, Pack
-from kernelpick.variants.errors import InputError
+from kernelpick.variants.errors import InputError, listing, suggest
+from kernelpick.variants.expr import Lit, Ref, op
 from kernelpick.variants.fields import Field
 from kernelpick.variants.matcher import ExprMatcher
-from kernelpick.variants.template import Source, Template, resolve_space
+from kernelpick.variants.template import TEMPLATE, Template
+
+OWN_MODEL = "model.json"  # beside the heuristics of a model that kernelpick fitted
 
 
 def load_engine(root: Path) -> EngineSpec:
-    """The engine that the descriptors under `root` define. The first fault raises an InputError."""
-    folder = Folder(root)
-    engines = folder.all(Ued)
-    if len(engines) != 1:
-        names = ", ".join(str(found.place.file) for found in engines) or "none"
-        raise InputError(f"{root} must hold exactly one engine (*.ued.json); it has {names}")
-    return _Builder(folder, engines[0]).engine()
+    """The engine that the descriptors under a folder define. The first fault raises an InputError.
+
+    Where a folder has several engines, `root` is the *.ued.json file of one.
+    """
+    chosen = root.name.endswith(".ued.json") and root.is_file()
+    folder = Folder(root.parent if chosen else root)
+    engines = [each for each in folder.all(Ued) if not chosen or each.place.file == root]
+    if not engines:
+        raise InputError(f"{root} holds no engine; it needs a *.ued.json file")
+    if len(engines) > 1:
+        paths = [each.place.file for each in engines]
+        own_folders = len({path.parent for path in paths}) == len(paths)
+        names = listing(path.parent if own_folders and path.parent != root else path for path in paths)
+        raise InputError(f"{root} holds {len(engines)} engines; name one of {names}")
+    for found in folder.all(Kdp):
+        folder.get(Ued, found.descriptor.engine, found.place / "engine")
+    engine = Builder(folder, engines[0]).engine()
+    assert engine is not None
+    return engine
 
 
-class _Builder:
-    def __init__(self, folder: Folder, ued: Found[Ued]) -> None:
-        self.folder = folder
-        self.root = folder.root.resolve()
-        self.ued = ued
-        kmd = folder.get(Kmd, ued.descriptor.metadata, ued.place / "metadata")
-        self.fields: Mapping[str, Field] = build_fields(kmd.descriptor.fields, kmd.place / "fields")
-        self.signature = build_signature(ued)
-        self.constraint_scope = Scope(CONTEXT).with_prefix("kernel", self.fields)
-        self.graph_scope = (
-            Scope(CONTEXT).with_prefix("problem", self.signature.symbols).with_tensors(self.signature.tensors)
+class Builder:
+    """If the folder gathers faults, this builds as much as it can, and the engine is only for checking."""
+
+    def __init__(self, folder: Folder, found: Found[Ued]) -> None:
+        self.folder, self.ued, self.place = folder, found.descriptor, found.place
+        self.places: dict[object, Place] = {}  # of each template, source and dispatch
+        self._needs: list[str] = []  # of hipDNN's runtime, by the whole engine
+        self._part_needs: list[str] = []  # and by some of its packs or kernels
+        self._listed: dict[UUID, tuple[Place, Template, bool]] = {}  # where, and whether it runs here
+        self._other_archs: dict[UUID, tuple[str, ...]] = {}
+        self.signature, scope = build_signature(self.ued, self.place), Scope()
+        if self.ued.graph_match is not None:
+            from kernelpick.variants.descriptors.hipdnn.graph import bind
+
+            here = self.place / "graph_match"
+            self.signature, scope = bind(self.ued.graph_match, here, self.signature, self._need)
+        scope = replace(scope, names=scope.names | CONTEXT)
+        self._scope = scope.with_prefix("problem", self.signature.symbols).with_tensors(
+            self.signature.tensors
         )
-        self.kernel_scope = self.graph_scope.with_prefix("kernel", self.fields)
-        self.template_places: dict[UUID, Place] = {}
-        self.paths: dict[tuple[Path, str], Path] = {}
 
-    def engine(self) -> EngineSpec:
-        ued, place = self.ued.descriptor, self.ued.place
-        packs = tuple(map(self.pack, self.folder.all(Kdp)))
-        if not packs:
-            raise place.fault("the engine has no pack; add a *.kdp.json whose 'engine' is this id")
-        host = self.path(ued.host, place / "host") if ued.host else None
-        return EngineSpec(ued.id, ued.name, self.fields, self.signature, packs, self.root, host)
+    def engine(self) -> EngineSpec | None:
+        ued, place, folder = self.ued, self.place, self.folder
+        host = folder.path(ued.host, place / "host") if ued.host else None
+        slots = dict(self._slots())
+        if not all(slots.values()):
+            return None
+        fields = {name: field for each in slots.values() if each for name, field in each.fields.items()}
+        own = [found for found in folder.all(Kdp) if found.descriptor.engine == ued.id]
+        if not own and ued.id not in folder.in_faulty_files:
+            place.report("the engine has no pack; add a *.kdp.json whose 'engine' is this id")
+        packs = []
+        for found in own:
+            slot = found.descriptor.slot
+            if templates := slots.get(slot):
+                packs.append(self._pack(found, templates))
+            else:
+                hint = suggest(slot or "", filter(None, slots))
+                (found.place / "slot").report(f"must name one of the engine's slots; {hint}")
+        if ued.slots or self._other_archs:
+            packs = [
+                replace(pack, templates=tuple(self._widened(each, fields) for each in pack.templates))
+                for pack in packs
+            ]
+        signature = self.signature
+        if self._needs or not any(runs for *_, runs in self._listed.values()):
+            needs = listing(dict.fromkeys([*self._needs, *self._part_needs]))
+            refusal = f"{ued.name} is not runnable here, since it needs hipDNN's own runtime for {needs}"
+            signature = replace(signature, refusal=refusal)
+        kept = tuple(pack for pack in packs if pack.templates)
+        root = folder.root.resolve()
+        return EngineSpec(ued.id, ued.name, fields, signature, kept, root, host, self._hipdnn_heuristics())
 
-    def pack(self, found: Found[Kdp]) -> Pack:
+    def _need(self, place: Place, what: str, needs: list[str] | None = None) -> None:
+        place.report(what, "needs_hipdnn")
+        (self._needs if needs is None else needs).append(what)
+
+    def _slots(self) -> Iterator[tuple[str | None, Templates | None]]:
+        """An engine without slots has one, with no name."""
+        ued, place = self.ued, self.place
+        if ued.metadata:
+            yield None, self._templates(ued.metadata, ued.knobs, place)
+            return
+        from kernelpick.variants.descriptors.hipdnn.schema import Slot
+
+        ued.require_minor(1, place / "slots")
+        slots = [check(Slot, each, place / "slots" / index) for index, each in enumerate(ued.slots or ())]
+        names = [slot.name if slot else str(index) for index, slot in enumerate(slots)]
+        check_names(names, place / "slots", ["global"])
+        self._need(place / "slots", f"the program of the slots {', '.join(names)}")
+        for index, (name, slot) in enumerate(zip(names, slots, strict=True)):
+            yield name, self._templates(slot.metadata, slot.knobs, place / "slots" / index) if slot else None
+
+    def _templates(self, kmd_id: UUID, knobs: Sequence[str], place: Place) -> Templates | None:
+        kmd = self.folder.get(Kmd, kmd_id, place / "metadata")
+        if kmd is None:
+            return None
+        fields = build_fields(kmd.descriptor.fields, kmd.place / "fields")
+        for index, knob in enumerate(knobs):
+            if knob not in fields:
+                (place / "knobs" / index).report(f"{knob!r} is not a field; {suggest(knob, fields)}")
+        return Templates(self.folder, fields, self.places)
+
+    def _pack(self, found: Found[Kdp], builder: Templates) -> Pack:
         kdp, place = found.descriptor, found.place
-        self.folder.get(Ued, kdp.engine, place / "engine")
-        udd = self.folder.get(Udd, kdp.dispatch, place / "dispatch")
-        dispatch = build_dispatch(udd, self.signature.tensors, self.kernel_scope)
-        matchers = [
-            self.matcher(self.folder.get(Umd, wanted, place / "matchers" / index))
-            for index, wanted in enumerate(kdp.matchers)
-        ]
-        templates = []
-        for index, entry in enumerate(kdp.kernelDescriptors):
-            here = place / "kernelDescriptors" / index
-            ukd = self.folder.get(Ukd, entry, here) if isinstance(entry, str) else validate(Ukd, entry, here)
-            first = self.template_places.setdefault(ukd.descriptor.id, here)
-            if first != here:
-                raise here.fault(f"{first.file} ({first.path}) already lists the kernel {ukd.descriptor.id}")
-            templates.append(self.template(ukd, kdp, [launch.name for launch in dispatch.launches]))
-        precedence = self.graph_scope.read(kdp.precedence, place / "precedence")
+        if kdp.slot:
+            kdp.require_minor(1, place / "slot")
+        scope, needs = self._scope.with_prefix("kernel", builder.fields), list[str]()
+        matchers = []
+        for index, wanted in enumerate(kdp.matchers):
+            umd = self.folder.get(Umd, wanted, place / "matchers" / index)
+            if umd and umd.descriptor.match_symbol:
+                self._need(
+                    umd.place / "match_symbol", f"the C++ matcher {umd.descriptor.match_symbol}", needs
+                )
+            elif umd:
+                matchers.append(_matcher(umd, self._scope if umd.descriptor.scope == "graph" else scope))
+        dispatch, launches = self._dispatch(
+            self.folder.get(Udd, kdp.dispatch, place / "dispatch"), scope, needs
+        )
+        arch, pack_runs = devices(kdp.arch, place / "arch"), not needs
+        templates, runnable = [], []
+        for ukd, here in self._kernels(kdp, place):
+            named = ukd.descriptor.sources
+            if named and launches and named.keys() != set(launches):
+                (ukd.place / "sources").report(f"must name the dispatch's launches: {', '.join(launches)}")
+            template, own_needs = builder.build(ukd, arch)
+            needs += own_needs
+            if self._is_new(template, here, runs := pack_runs and not own_needs):
+                templates.append(template)
+                runnable += [str(template.id)] if runs else []
+        if needs:
+            self._part_needs += needs
+            rule = op("in", Ref(f"kernel.{TEMPLATE}"), tuple(runnable)) if runnable else Lit(False)
+            matchers.insert(0, ExprMatcher(f"only hipDNN can run {listing(dict.fromkeys(needs))}", rule))
+        precedence = self._scope.read(kdp.precedence, place / "precedence")
         return Pack(kdp.name, tuple(templates), tuple(matchers), dispatch, kdp.runs, precedence)
 
-    def matcher(self, found: Found[Umd]) -> ExprMatcher:
-        umd = found.descriptor
-        scope = self.graph_scope if umd.scope == "graph" else self.kernel_scope
-        return ExprMatcher(umd.name, scope.read(umd.criteria, found.place / "criteria"))
+    def _dispatch(
+        self, found: Found[Udd] | None, scope: Scope, needs: list[str]
+    ) -> tuple[Dispatch, list[str]]:
+        """The dispatch, and its launches' names if they are known."""
+        if found:
+            own = [each.name for each in found.descriptor.intermediates]
+            scope = scope.with_definitions(found.descriptor.definitions, found.place / "definitions", own)
+        if found and found.descriptor.launches:
+            dispatch = build_dispatch(found.descriptor, found.place, self.signature.tensors, scope)
+        else:
+            from kernelpick.variants.descriptors.hipdnn.dispatch import NativeDispatch, build_declarative
 
-    def template(self, found: Found[Ukd], kdp: Kdp, launches: list[str]) -> Template:
-        ukd, place = found.descriptor, found.place
-        if kdp.arch and not set(ukd.arch) <= set(kdp.arch):
-            raise (place / "arch").fault(f"must lie within its pack's: {', '.join(kdp.arch)}")
-        sources: dict[str | None, Source] = {}
-        if ukd.kernel_source:
-            sources[None] = self.source(ukd.kernel_source, place / "kernel_source")
-        elif ukd.sources:
-            if set(ukd.sources) != set(launches):
-                raise (place / "sources").fault(f"must name the dispatch's launches: {', '.join(launches)}")
-            sources = {
-                name: self.source(each, place / "sources" / name) for name, each in ukd.sources.items()
-            }
-        with place.blamed():
-            blocks, expands = resolve_space(
-                self.fields, ukd.metadata, ukd.enum, ukd.grid_variants, ukd.fields
-            )
-        constraints = tuple(
-            self.constraint_scope.read(source, place / "constraints" / index)
-            for index, source in enumerate(ukd.constraints)
-        )
-        arch = tuple(ukd.arch or kdp.arch)
-        return Template(
-            ukd.id, ukd.name, self.fields, blocks, sources, expands, constraints, ukd.priority, arch
-        )
+            if found and (symbol := found.descriptor.dispatch_symbol):
+                self._need(found.place / "dispatch_symbol", f"the C++ dispatch {symbol}", needs)
+            if not (found and found.descriptor.grid):
+                return NativeDispatch(), []
+            dispatch = build_declarative(found.descriptor, found.place, self.signature.tensors, scope)
+        self.places[dispatch] = found.place
+        return dispatch, [launch.name for launch in dispatch.launches]
 
-    def source(self, entry: KernelSource, place: Place) -> Source:
-        return Source(entry.kind, self.root, self.path(entry.source, place / "source"), entry.entry)
+    def _kernels(self, kdp: Kdp, place: Place) -> Iterator[tuple[Found[Ukd], Place]]:
+        """Each of a pack's kernels, and where the pack lists it."""
+        for index, entry in enumerate(kdp.kernelDescriptors):
+            here = place / "kernelDescriptors" / index
+            if isinstance(entry, dict):
+                if inline := check(Ukd, entry, here):
+                    yield Found(inline, here), here
+            elif (wanted := as_id(entry)) is None:
+                here.report(f"must be a kernel descriptor, or the UUID of one; found {entry!r:.80}")
+            elif found := self.folder.get(Ukd, wanted, here, kdp.arch):
+                yield found, here
 
-    def path(self, relative: str, place: Place) -> Path:
-        """A path given relative to a descriptor, which may not leave the engine's folder."""
-        key = (place.file, relative)
-        if key not in self.paths:
-            path = Path(os.path.realpath(place.file.parent / relative.replace("\0", "")))
-            if not path.is_relative_to(self.root):
-                raise place.fault(f"{relative!r} lies outside {self.folder.root}; move it into that folder")
-            self.paths[key] = path
-        return self.paths[key]
+    def _is_new(self, template: Template, place: Place, runs: bool) -> bool:
+        """hipDNN's packager repeats a prebuilt kernel for each arch, under one id. It is one variant here."""
+        first_place, first, first_runs = self._listed.setdefault(template.id, (place, template, runs))
+        if first is template:
+            return True
+        covered = (*first.arch, *self._other_archs.get(template.id, ()))
+        apart = first.arch and template.arch and set(covered).isdisjoint(template.arch)
+        if apart and not (runs or first_runs):
+            self._other_archs[template.id] = (*covered[len(first.arch) :], *template.arch)
+        else:
+            place.report(f"{first_place} already lists the kernel {template.id}; give one a new UUID")
+        return False
+
+    def _widened(self, template: Template, fields: dict[str, Field]) -> Template:
+        """With the archs of its copies, and with null for the fields of other slots."""
+        own = {
+            name: template.fields.get(name) or Field(name, field.type, has_default=True, nullable=True)
+            for name, field in fields.items()
+        }
+        blocks = tuple({name: block.get(name, (None,)) for name in own} for block in template.blocks)
+        arch = (*template.arch, *self._other_archs.get(template.id, ()))
+        widened = replace(template, fields=own, blocks=blocks, arch=arch)
+        self.places[widened] = self.places[template]
+        return widened
+
+    def _hipdnn_heuristics(self) -> tuple[str, ...]:
+        theirs = [each for each in self.folder.heuristics if not (each.file.parent / OWN_MODEL).exists()]
+        if not theirs:
+            return ()
+        from kernelpick.variants.descriptors.hipdnn.heuristics import unused_heuristics
+
+        return unused_heuristics(self.ued, self.place, theirs)
+
+
+def as_id(entry: object) -> UUID | None:
+    try:
+        return UUID(entry) if isinstance(entry, str) else None
+    except ValueError:
+        return None
+
+
+def _matcher(found: Found[Umd], scope: Scope) -> ExprMatcher:
+    place = found.place / "criteria"
+    criteria = scope.read(found.descriptor.criteria, place)
+    if isinstance(criteria, Lit) and not isinstance(criteria.value, bool):
+        place.report(f"this is always {criteria}, and only true passes; write a comparison")
+    return ExprMatcher(found.descriptor.name, criteria)

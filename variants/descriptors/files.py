@@ -1,126 +1,165 @@
-"""Finding and parsing descriptor files, with errors that name the file and the place in it."""
+"""Reading JSON files, and naming the file and the place in it where something is wrong."""
 
 import json
+import math
 import re
+import stat
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
-from uuid import UUID
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from pydantic import ValidationError
-
-from kernelpick.variants.descriptors.schema import SCHEMAS, Descriptor
 from kernelpick.variants.errors import InputError
 
 MAX_FILE_BYTES = 64 * 2**20
+MAX_NESTING = 600  # of brackets; each level of an expression takes two
 
-D = TypeVar("D", bound=Descriptor)
-_COMMENT_OUTSIDE_STRINGS = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
+Kind: TypeAlias = Literal["fault", "needs_hipdnn", "note"]
+
+_COMMENT_OUTSIDE_STRINGS = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|//[^\r\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_TOO_DEEP = f"the JSON is nested too deeply; the limit is {MAX_NESTING} brackets"
 
 
-@dataclass(frozen=True)
-class Place:
-    """A file, and a JSON path within it."""
+class Finding(NamedTuple):
+    kind: Kind
+    file: Path
+    path: str
+    message: str
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, [str(self.file), self.path, self.message]))
+
+
+class Place(NamedTuple):
+    """A file, and a JSON path within it. With a list of `findings`, faults are gathered and not raised."""
 
     file: Path
     path: str = ""
+    findings: list[Finding] | None = None
 
     def __truediv__(self, step: str | int) -> "Place":
         joined = f"{self.path}[{step}]" if isinstance(step, int) else f"{self.path}.{step}".lstrip(".")
-        return Place(self.file, joined)
+        return Place(self.file, joined, self.findings)
+
+    def __str__(self) -> str:
+        return f"{self.file} ({self.path})" if self.path else str(self.file)
 
     def fault(self, message: str) -> InputError:
-        return InputError(f"{self.file}: {self.path}: {message}" if self.path else f"{self.file}: {message}")
+        return InputError(str(Finding("fault", self.file, self.path, message)))
+
+    def report(self, message: str, kind: Kind = "fault") -> None:
+        """The caller must be able to carry on, to find the next fault."""
+        if self.findings is not None:
+            self.findings.append(Finding(kind, self.file, self.path, message))
+        elif kind == "fault":
+            raise self.fault(message) from None
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Errors raised inside are reported at this place."""
+        """An InputError raised inside is reported at this place."""
         try:
             yield
         except InputError as error:
-            raise self.fault(str(error)) from None
+            self.report(str(error))
 
 
-@dataclass(frozen=True)
-class Found(Generic[D]):
-    descriptor: D
-    place: Place
+class _Repeating(dict[str, Any]):
+    """An object whose text gave some keys more than once."""
 
-
-class Folder:
-    """Every descriptor under a folder, by type and id."""
-
-    def __init__(self, root: Path) -> None:
-        if not root.is_dir():
-            raise InputError(f"{root} is not a folder")
-        self.root = root
-        self._found: dict[tuple[type, UUID], Found[Any]] = {}
-        for file in sorted(root.rglob("*.json")):
-            schema = SCHEMAS.get(Path(file.stem).suffix.removeprefix("."))
-            if schema:
-                self._add(validate(schema, read_json(file), Place(file)))
-
-    def _add(self, found: Found[Any]) -> None:
-        first = self._found.setdefault((type(found.descriptor), found.descriptor.id), found)
-        if first.descriptor != found.descriptor:
-            raise (found.place / "id").fault(f"{first.place.file} has the same id; give one a new UUID")
-
-    def all(self, schema: type[D]) -> list[Found[D]]:
-        return [found for (kind, _), found in self._found.items() if kind is schema]
-
-    def get(self, schema: type[D], wanted: UUID | str, asker: Place) -> Found[D]:
-        try:
-            return self._found[schema, UUID(str(wanted))]
-        except (KeyError, ValueError):
-            suffix = schema.__name__.lower()
-            raise asker.fault(f"no *.{suffix}.json under {self.root} has the id {wanted}") from None
-
-
-def validate(schema: type[D], data: Any, place: Place) -> Found[D]:
-    try:
-        return Found(schema.model_validate(data), place)
-    except ValidationError as error:
-        first = error.errors()[0]
-        for step in first["loc"]:
-            place /= step
-        if first["type"] == "missing":
-            raise place.fault("this key is required") from None
-        if first["type"] == "value_error":
-            raise place.fault(str(first["ctx"]["error"])) from None
-        wanted = "Input should be an object" if first["type"] == "model_type" else first["msg"]
-        raise place.fault(f"{wanted}; found {json.dumps(first['input'])[:80]}") from None
+    repeated: list[str]
 
 
 def read_json(file: Path) -> Any:
     """JSON as hipDNN reads it: comments are allowed, repeated keys are not."""
     place = Place(file)
+    return parse_json(read_text(place) or "", place, finite=False)
 
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result = dict(pairs)
-        if len(result) < len(pairs):
-            keys = sorted(key for key, _ in pairs)
-            repeated = next(key for index, key in enumerate(keys[1:]) if key == keys[index])
-            raise ValueError(f"the key {repeated!r} appears twice in one object; remove one")
+
+def read_text(place: Place) -> str | None:
+    """A file's text. Comments become blanks, so that lines and columns in errors stay right."""
+    try:
+        status = place.file.stat()
+        if not stat.S_ISREG(status.st_mode):
+            fault = "cannot be read: it is not a plain file"
+        elif status.st_size > MAX_FILE_BYTES:
+            fault = f"a descriptor may be at most {MAX_FILE_BYTES >> 20} MiB; split it"
+        else:
+            data = place.file.read_bytes()
+            text = data.decode(json.detect_encoding(data))
+            if "//" in text or "/*" in text:
+                text = _COMMENT_OUTSIDE_STRINGS.sub(lambda part: part[1] or re.sub(".", " ", part[0]), text)
+            return text
+    except UnicodeDecodeError as error:
+        fault = f"byte {error.start} is not valid text; save the file as UTF-8"
+    except OSError as error:
+        fault = f"cannot be read: {error.strerror}"
+    place.report(fault)
+    return None
+
+
+def parse_json(text: str, place: Place, *, finite: bool = True) -> Any:
+    """The value, or `...` if the text is not JSON. A number that is not finite is reported, and read as 0."""
+    suspect = "\\ud" in text or "\\uD" in text
+
+    def pairs(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        nonlocal suspect
+        result = dict(items)
+        if len(result) < len(items):
+            result, suspect = _Repeating(result), True
+            result.repeated = [key for key, count in Counter(key for key, _ in items).items() if count > 1]
         return result
 
+    def number(digits: str) -> float:
+        nonlocal suspect
+        value = float(digits)
+        suspect |= not math.isfinite(value)
+        return value
+
     try:
-        if file.stat().st_size > MAX_FILE_BYTES:
-            raise ValueError(f"a descriptor may be at most {MAX_FILE_BYTES >> 20} MiB")
-        data = file.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-        if "//" in text or "/*" in text:
-            # Comments become blanks, so that lines and columns in errors stay right.
-            text = _COMMENT_OUTSIDE_STRINGS.sub(lambda part: part[1] or re.sub(".", " ", part[0]), text)
-        return json.loads(text, object_pairs_hook=unique)
+        value = json.loads(text, object_pairs_hook=pairs, parse_float=number, parse_constant=number)
+        fault = _TOO_DEEP if text.count("[") + text.count("{") > MAX_NESTING and _too_deep(value) else ""
     except json.JSONDecodeError as error:
-        raise place.fault(f"line {error.lineno}, column {error.colno}: invalid JSON: {error.msg}") from None
-    except UnicodeDecodeError as error:
-        raise place.fault(f"byte {error.start} is not valid text; save the file as UTF-8") from None
+        fault = f"line {error.lineno}, column {error.colno}: invalid JSON: {error.msg}"
     except RecursionError:
-        raise place.fault("the JSON is nested too deeply") from None
-    except OSError as error:
-        raise place.fault(f"cannot be read: {error.strerror}") from None
-    except ValueError as error:
-        raise place.fault(str(error)) from None
+        fault = _TOO_DEEP
+    except ValueError:
+        fault = "it holds an integer of thousands of digits; an integer must fit in 64 bits"
+    if fault:
+        place.report(fault)
+        return ...
+    return value if not suspect or _inspect(value, place, finite) else ...
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
+            return False
+        level = [
+            child for each in containers for child in (each.values() if isinstance(each, dict) else each)
+        ]
+    return True
+
+
+def _inspect(root: Any, place: Place, finite: bool) -> bool:
+    """Report what Python's parser lets through, and say whether the text can be used all the same."""
+    pending = [(root, place)]
+    while pending:
+        node, here = pending.pop()
+        if not isinstance(node, dict | list):
+            continue
+        for key in getattr(node, "repeated", ()):
+            here.report(f"the key {key!r} appears twice in one object; remove one")
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            if any(isinstance(each, str) and _SURROGATE.search(each) for each in (key, child)):
+                here.report("a string here holds half of a \\u pair, which is no character")
+                return False
+            if finite and isinstance(child, float) and not math.isfinite(child):
+                (here / key).report(f"a number must be finite; this is {child}")
+                node[key] = 0
+            elif isinstance(child, dict | list):
+                pending.append((child, here / key))
+    return True

@@ -1,10 +1,11 @@
 """Building a dispatch from its descriptor."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from kernelpick.variants.descriptors.declarations import NAMESPACES, build_tensor, check_names
-from kernelpick.variants.descriptors.files import Found, Place
+from kernelpick.variants.descriptors.files import Place
 from kernelpick.variants.descriptors.schema import LaunchEntry, TilesEntry, Udd
 from kernelpick.variants.descriptors.scope import Scope
 from kernelpick.variants.dispatch import ExprDispatch, Intermediate, LaunchFormula, TilesFormula
@@ -13,11 +14,11 @@ from kernelpick.variants.expr import Expr
 from kernelpick.variants.workload import Work
 
 
-def build_dispatch(found: Found[Udd], tensors: Collection[str], scope: Scope) -> ExprDispatch:
-    udd, place = found.descriptor, found.place
+def build_dispatch(udd: Udd, place: Place, tensors: Collection[str], scope: Scope) -> ExprDispatch:
+    entries = udd.launches or []
     own = [entry.name for entry in udd.intermediates]
     check_names(own, place / "intermediates", [*tensors, *NAMESPACES])
-    check_names((entry.name for entry in udd.launches), place / "launches")
+    check_names((entry.name for entry in entries), place / "launches")
     intermediates = []
     for index, entry in enumerate(udd.intermediates):
         here = place / "intermediates" / index
@@ -25,7 +26,7 @@ def build_dispatch(found: Found[Udd], tensors: Collection[str], scope: Scope) ->
         intermediates.append(Intermediate(build_tensor(entry, scope, here), when))
     launches = [
         _launch(entry, {*tensors, *own}, scope, place / "launches" / index)
-        for index, entry in enumerate(udd.launches)
+        for index, entry in enumerate(entries)
     ]
     return ExprDispatch(tuple(launches), tuple(intermediates))
 
@@ -38,9 +39,9 @@ def _launch(entry: LaunchEntry, buffers: Collection[str], scope: Scope, place: P
         return {name: scope.read(source, place / key / name) for name, source in sources.items()}
 
     for name in entry.args.keys() & entry.constants.keys():
-        raise (place / "constants" / name).fault("is also in 'args'; remove one")
+        (place / "constants" / name).report("is also in 'args'; remove one")
     for name in entry.tensor_descriptors.keys() & {*entry.args, *entry.constants}:
-        raise (place / "tensor_descriptors" / name).fault("is also in 'args' or 'constants'; remove one")
+        (place / "tensor_descriptors" / name).report("is also in 'args' or 'constants'; remove one")
     tiles = {
         name: _tiles(each, buffers, late, place / "tensor_descriptors" / name)
         for name, each in entry.tensor_descriptors.items()
@@ -50,7 +51,8 @@ def _launch(entry: LaunchEntry, buffers: Collection[str], scope: Scope, place: P
         for name, source in entry.args.items()
         if isinstance(source, str) and source.removeprefix("$") in buffers
     }
-    scalars = formulas("args", {name: arg for name, arg in entry.args.items() if name not in pointers}, late)
+    others = {name: arg for name, arg in entry.args.items() if name not in pointers}
+    scalars = formulas("args", others, replace(late, pointers=frozenset(buffers)))
     x, y, z = formulas("grid", dict(entry.grid), scope).values()
     return LaunchFormula(
         name=entry.name,
@@ -66,17 +68,15 @@ def _launch(entry: LaunchEntry, buffers: Collection[str], scope: Scope, place: P
 
 def _tiles(entry: TilesEntry, buffers: Collection[str], scope: Scope, place: Place) -> TilesFormula:
     if entry.tensor not in buffers:
-        raise (place / "tensor").fault(
-            f"there is no tensor {entry.tensor!r}; {suggest(entry.tensor, buffers)}"
-        )
+        (place / "tensor").report(f"there is no tensor {entry.tensor!r}; {suggest(entry.tensor, buffers)}")
     if (entry.shape is None) != (entry.strides is None):
-        raise place.fault("give both of 'shape' and 'strides', or neither")
+        place.report("give both of 'shape' and 'strides', or neither")
 
     def axes(key: str, sources: list[Any] | None) -> tuple[Expr, ...] | None:
         if sources is None:
             return None
         if len(sources) != len(entry.block):
-            raise (place / key).fault(f"must have {len(entry.block)} entries, as 'block' has")
+            (place / key).report(f"must have {len(entry.block)} entries, as 'block' has")
         return tuple(scope.read(source, place / key / axis) for axis, source in enumerate(sources))
 
     block = axes("block", entry.block) or ()

@@ -1,61 +1,51 @@
-"""The shape of each descriptor file: hipDNN's keys, and kernelpick's additions."""
+"""The shape of each descriptor file: hipDNN's keys, and kernelpick's additions.
 
-import re
-from typing import Annotated, Any, ClassVar, Literal, Self
-from uuid import UUID
+The parts that only hipDNN's own files have are in `hipdnn.schema`, which is imported when one is met.
+"""
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+# ruff: noqa: RUF012  # pydantic copies defaults
 
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from kernelpick.variants.descriptors.parts import (
+    Descriptor,
+    Distinct,
+    Formula,
+    Id,
+    Name,
+    Part,
+    Revision,
+    Role,
+    Text,
+    later,
+)
 from kernelpick.variants.engine import Runs
-from kernelpick.variants.errors import suggest
 from kernelpick.variants.fields import FieldType
 
+MAX_FIELDS = 256
+MAX_GRID_VARIANTS = 100_000
+MAX_LAUNCHES = 64
+MAX_INTERMEDIATES = 16
 
-def _identifier(name: str) -> str:
-    if not (name.isidentifier() and name.isascii()):
-        raise ValueError(f"{name!r} must be made of letters, digits and underscores")
-    return name
-
-
-Text = Annotated[str, Field(min_length=1)]
-Name = Annotated[str, AfterValidator(_identifier)]
-Id = Annotated[UUID, Field(strict=False)]
-Arch = Annotated[str, Field(pattern=r"^(gfx[a-z0-9_-]+|sm_[0-9]+)$")]
-Formula = Any  # infix text, or hipDNN's JSON form
-Role = dict[str, Id | list[Id]]
-
-
-class Part(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True, defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unknown_keys(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            known = cls.model_fields
-            for key in data:
-                if key not in known and key != "provenance" and not key.startswith(("x-", "_")):
-                    raise ValueError(f"unknown key {key!r}; {suggest(key, known)}")
-        return data
-
-
-class Descriptor(Part):
-    newest: ClassVar[tuple[int, int]] = (1, 0)
-
-    version: str
-    id: Id
-    name: Text
-
-    @field_validator("version")
-    @classmethod
-    def _readable(cls, version: str) -> str:
-        match = re.fullmatch(r"([0-9]{1,9})\.([0-9]{1,9})", version)
-        if not match:
-            raise ValueError(f'{version!r} is not of the form "major.minor"')
-        major, minor = cls.newest
-        if int(match[1]) != major or int(match[2]) > minor:
-            raise ValueError(f"this kernelpick reads format {major}.0 to {major}.{minor}, not {version}")
-        return version
+Archs = Annotated[list[Annotated[str, Field(pattern=r"^(gfx[a-z0-9_-]+|sm_[0-9]+)$")]], Distinct]
+AnySource = Annotated[
+    dict[str, Any], later("KernelSource", "Hip", "Rocke", "Hsaco", "Kpack", "EmbeddedSource", "HiprtcFile")
+]
+BehaviorNote = Literal["runtime_compilation", "supports_graph_capture"]
+NumericalNote = Literal[
+    "tensor_core",
+    "down_convert_inputs",
+    "reduced_precision_reduction",
+    "fft",
+    "nondeterministic",
+    "winograd",
+    "winograd_tile_4x4",
+    "winograd_tile_6x6",
+    "winograd_tile_13x13",
+    "strict_nan_prop",
+]
 
 
 class FieldEntry(Part):
@@ -73,6 +63,7 @@ class KernelFieldEntry(FieldEntry):
 
 class SymbolEntry(FieldEntry):
     batch: bool = False
+    ranked: bool = True
 
     @model_validator(mode="after")
     def _batch_is_a_size(self) -> Self:
@@ -82,8 +73,8 @@ class SymbolEntry(FieldEntry):
 
 
 class Kmd(Descriptor):
-    revision: str = "1.0"
-    fields: list[KernelFieldEntry]
+    revision: Revision = "1.0"
+    fields: Annotated[list[KernelFieldEntry], Field(max_length=MAX_FIELDS)]
 
 
 class KernelSource(Part):
@@ -95,20 +86,21 @@ class KernelSource(Part):
 class Ukd(Descriptor):
     newest = (1, 2)
 
-    kernel_source: KernelSource | None = None
-    sources: Annotated[dict[Name, KernelSource], Field(min_length=1)] | None = None
+    kernel_source: AnySource | None = None
+    sources: Annotated[dict[Name, AnySource], Field(min_length=1)] | None = None
     metadata: dict[str, Any] = {}
     enum: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
-    grid_variants: Annotated[list[dict[str, Any]], Field(min_length=1)] | None = None
+    grid_variants: (
+        Annotated[list[dict[str, Any]], Field(min_length=1, max_length=MAX_GRID_VARIANTS)] | None
+    ) = None
     fields: list[str] | None = None
     constraints: list[Formula] = []
-    priority: int = 0
-    arch: list[Arch] = []
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
+    arch: Archs = []
 
     @model_validator(mode="after")
     def _one_kind_of_source(self) -> Self:
-        if (self.kernel_source is None) == (self.sources is None):
-            raise ValueError("give exactly one of 'kernel_source' and 'sources'")
+        self._require_one("kernel_source", "sources")
         return self
 
 
@@ -118,16 +110,23 @@ class Kdp(Descriptor):
     engine: Id
     dispatch: Id
     matchers: list[Id]
-    arch: list[Arch] = []
+    arch: Archs = []
+    slot: Text | None = None
     runs: Runs = "always"
     precedence: Formula = 0
-    kernelDescriptors: Annotated[list[str | dict[str, Any]], Field(min_length=1)]
+    kernelDescriptors: Annotated[list[Annotated[Any, later("Id", "Ukd")]], Field(min_length=1)]
 
 
 class Umd(Descriptor):
-    revision: str = "1.0"
+    revision: Revision = "1.0"
     scope: Literal["graph", "kernel"]
-    criteria: Formula
+    criteria: Formula = None
+    match_symbol: Text | None = None
+
+    @model_validator(mode="after")
+    def _one_rule(self) -> Self:
+        self._require_one("criteria", "match_symbol")
+        return self
 
 
 class Grid(Part):
@@ -172,8 +171,28 @@ class IntermediateEntry(Part):
 
 
 class Udd(Descriptor):
-    launches: Annotated[list[LaunchEntry], Field(min_length=1)]
-    intermediates: list[IntermediateEntry] = []
+    definitions: dict[Name, Formula] = {}
+    launches: Annotated[list[LaunchEntry], Field(min_length=1, max_length=MAX_LAUNCHES)] | None = None
+    intermediates: Annotated[list[IntermediateEntry], Field(max_length=MAX_INTERMEDIATES)] = []
+    dispatch_symbol: Text | None = None
+    # hipDNN's declarative launch
+    grid: Grid | None = None
+    block: Grid | None = None
+    args_signature: list[Annotated[Any, later("Argument")]] | None = None
+    shared_mem_bytes: Formula = 0
+    workspace_bytes: Formula = 0
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        self._require_one("launches", "grid", "dispatch_symbol")
+        declarative = {"block", "args_signature", "shared_mem_bytes", "workspace_bytes"}
+        if self.grid and (self.block is None or self.args_signature is None):
+            raise ValueError("'grid' needs 'block' and 'args_signature' beside it")
+        if not self.grid and (stray := declarative & self.model_fields_set):
+            raise ValueError(f"{min(stray)!r} goes only with 'grid'")
+        if self.intermediates and not self.launches:
+            raise ValueError("'intermediates' goes only with 'launches'")
+        return self
 
 
 class TensorEntry(Part):
@@ -188,16 +207,30 @@ class Ued(Descriptor):
     newest = (1, 1)
 
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+:[A-Za-z0-9_.-]+$")]
-    revision: str = "1.0"
-    metadata: Id
-    problem: list[SymbolEntry] = []
+    revision: Revision = "1.0"
+    metadata: Id | None = None
+    problem: Annotated[list[SymbolEntry], Field(max_length=MAX_FIELDS)] = []
     tensors: list[TensorEntry] = []
     host: Text | None = None
-    knobs: list[str] = []
+    knobs: Annotated[list[str], Distinct] = []
+    graph_match: Annotated[dict[str, Any], later("GraphMatch")] | None = None
+    slots: Annotated[list[Annotated[Any, later("Slot")]], Field(min_length=1)] | None = None
+    shared_workspace: Text | None = None
+    sdk_version: Annotated[str, Field(pattern=r"^[0-9]+\.[0-9]+\.[0-9]+$")] | None = None
     predict_applicable_kernels: Role = {}
     sort_kernel_catalog: Role = {}
-    behavior_notes: list[str] = []
-    numerical_notes: list[str] = []
+    predict_engine: Role = {}
+    heuristic: Id | None = None  # an older spelling of `sort_kernel_catalog.default`
+    predict_engine_tflops: Role = {}  # and of `predict_engine`
+    behavior_notes: Annotated[list[BehaviorNote], Distinct] = []
+    numerical_notes: Annotated[list[NumericalNote], Distinct] = []
+
+    @model_validator(mode="after")
+    def _fields_in_one_place(self) -> Self:
+        self._require_one("metadata", "slots")
+        if self.shared_workspace and not self.slots:
+            raise ValueError("'shared_workspace' goes only with 'slots'")
+        return self
 
 
 SCHEMAS: dict[str, type[Descriptor]] = {

@@ -3,15 +3,18 @@
 import ast
 import math
 import re
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import count, pairwise
 from typing import Any
 
 from kernelpick.variants.errors import InputError, suggest
 from kernelpick.variants.expr.operators import OPERATORS
+from kernelpick.variants.expr.scalar import evaluate
 from kernelpick.variants.expr.tree import LIST, Expr, Lit, Op, Ref
 
 MAX_DEPTH = 256
 MAX_TEXT = 10_000
+MAX_NODES = 100_000
 MAX_INTEGER = 2**63 - 1
 
 _WORDS = {"true": True, "false": False, "null": None}
@@ -38,18 +41,19 @@ _SYMBOLS: dict[type[ast.AST], str] = {
     ast.In: "in",
 }
 _DOLLAR_OUTSIDE_QUOTES = re.compile(r"""('[^']*'|"[^"]*")|\$(?=[A-Za-z_])""")
+_JSON_STRING = re.compile(r"\$\$|\$[A-Za-z_][\w.]*\Z")
 
 
 def parse(source: Any, *, infix: bool = True) -> Expr:
     """Read an expression. A string at the root is infix text, unless `infix` is false."""
-    if not (infix and isinstance(source, str)) or source.startswith("$$"):
-        return _from_json(source, 0)
+    if not (infix and isinstance(source, str)) or _JSON_STRING.match(source):
+        return _from_json(source, 0, count())
     if len(source) > MAX_TEXT:
         raise InputError(f"an expression is limited to {MAX_TEXT:,} characters; this has {len(source):,}")
     shown = source if len(source) <= 120 else source[:117] + "..."
     try:
         text = _DOLLAR_OUTSIDE_QUOTES.sub(lambda match: match[1] or "", source.strip())
-        return _from_python(ast.parse(text, mode="eval").body, 0)
+        return _from_python(ast.parse(text, mode="eval").body, 0, count())
     except SyntaxError as error:
         raise InputError(f"cannot read the expression {shown!r}: {error.msg}") from None
     except (RecursionError, MemoryError):
@@ -58,8 +62,18 @@ def parse(source: Any, *, infix: bool = True) -> Expr:
         raise InputError(f"in the expression {shown!r}: {error}") from None
 
 
-def _from_json(node: Any, depth: int) -> Expr:
-    _check_depth(depth)
+def check_size(expr: Expr) -> None:
+    """The limits, for an expression that was put together from several."""
+    nodes, pending = count(), [(expr, 0)]
+    while pending:
+        node, depth = pending.pop()
+        _count_node(depth, nodes)
+        if isinstance(node, Op):
+            pending += [(arg, depth + 1) for arg in node.args]
+
+
+def _from_json(node: Any, depth: int, nodes: Iterator[int]) -> Expr:
+    _count_node(depth, nodes)
     if isinstance(node, str) and node.startswith("$"):
         if node == "$":
             raise InputError("a reference needs a name after '$'")
@@ -76,15 +90,15 @@ def _from_json(node: Any, depth: int) -> Expr:
             raise InputError(f"unknown operator {name!r}; {suggest(name, OPERATORS.keys() - {LIST})}")
     args = []
     for arg in given if isinstance(given, list) else [given]:
-        args.append(_from_json(arg, depth + 1))
+        args.append(_from_json(arg, depth + 1, nodes))
     return _operation(name, *args)
 
 
-def _from_python(node: ast.expr, depth: int) -> Expr:
-    _check_depth(depth)
+def _from_python(node: ast.expr, depth: int, nodes: Iterator[int]) -> Expr:
+    _count_node(depth, nodes)
 
     def sub(child: ast.expr) -> Expr:
-        return _from_python(child, depth + 1)
+        return _from_python(child, depth + 1, nodes)
 
     match node:
         case ast.Constant(value):
@@ -104,7 +118,8 @@ def _from_python(node: ast.expr, depth: int) -> Expr:
         case ast.IfExp(condition, chosen, otherwise):
             return _operation("if", sub(condition), sub(chosen), sub(otherwise))
         case ast.Compare(first, symbols, others):
-            pairs = pairwise(map(sub, [first, *others]))
+            # A middle operand is read twice, so that the limit on size holds for the tree that is built.
+            pairs = (map(sub, pair) for pair in pairwise([first, *others]))
             links = [_comparison(symbol, *pair) for symbol, pair in zip(symbols, pairs, strict=True)]
             return links[0] if len(links) == 1 else _operation("and", *links)
         case ast.Call(ast.Name(name), args, []):
@@ -148,9 +163,17 @@ def _operation(name: str, *args: Expr) -> Expr:
     if not least <= len(args) <= most:
         wanted = least if least == most else f"at least {least}" if most == math.inf else f"{least} to {most}"
         raise InputError(f"{name!r} takes {wanted} arguments, not {len(args)}")
-    return Op(name, args)
+    operation = Op(name, args)
+    if name == "pow" and not operation.refs:
+        base, exponent = (evaluate(arg, {}) for arg in args)
+        numbers = isinstance(base, int | float) and base > 0 and isinstance(exponent, int | float)
+        if numbers and evaluate(operation, {}) is None:
+            raise InputError(f"{base} ** {exponent} is too large; a number must be below 1.8e308")
+    return operation
 
 
-def _check_depth(depth: int) -> None:
+def _count_node(depth: int, nodes: Iterator[int]) -> None:
+    if next(nodes) >= MAX_NODES:
+        raise InputError(f"an expression may have at most {MAX_NODES:,} operations and operands")
     if depth > MAX_DEPTH:
         raise InputError(f"an expression may nest at most {MAX_DEPTH} levels deep")

@@ -97,7 +97,8 @@ class Ref(Expr):
     def indexed(self) -> tuple[str, int] | None:
         """For `x.strides[0]`, the array's name and the index."""
         base, bracket, index = self.name.removesuffix("]").rpartition("[")
-        return (base, int(index)) if bracket and self.name.endswith("]") and index.isdecimal() else None
+        is_index = bracket and self.name.endswith("]") and index.isdecimal() and len(index) < 20
+        return (base, int(index)) if is_index else None
 
     def substitute(self, replace: Callable[[Ref], Expr]) -> Expr:
         return replace(self)

@@ -1,0 +1,112 @@
+"""Every descriptor under a folder, by type and id."""
+
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+from uuid import UUID
+
+from kernelpick.variants.descriptors.files import Finding, Place, parse_json, read_text
+from kernelpick.variants.descriptors.parts import Descriptor, check
+from kernelpick.variants.descriptors.schema import SCHEMAS
+from kernelpick.variants.errors import InputError, closest
+
+D = TypeVar("D", bound=Descriptor)
+
+_NAME = re.compile(r"(?!\._).+\.(ued|kmd|kdp|ukd|umd|udd|uhd)\.json")  # macOS leaves `._` files in archives
+_MISNAMED = re.compile(r"(?!\._)(.*[._-])?(ued|kmd|kdp|ukd|umd|udd|uhd)\.jsonc?", re.IGNORECASE)
+_ID = re.compile(r'("id"\s*:\s*)?"([0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12})"')
+
+
+@dataclass(frozen=True, eq=False)
+class Found(Generic[D]):
+    descriptor: D
+    place: Place
+
+
+class Folder:
+    """With a list of `findings`, faults are gathered there, and a faulty file is left out."""
+
+    def __init__(self, root: Path, findings: list[Finding] | None = None) -> None:
+        if not root.is_dir():
+            raise InputError(f"{root} is not a folder")
+        self.root = root
+        self.files = 0
+        self.heuristics: list[Place] = []  # the UHD files, not yet read
+        self.in_faulty_files: set[UUID] = set()  # every id that they mention
+        self._of_faulty_files: set[UUID] = set()
+        self._found: dict[type, dict[UUID, list[Found[Any]]]] = {schema: {} for schema in SCHEMAS.values()}
+        self._real_root, self._paths = root.resolve(), dict[tuple[Path, str], Path]()
+        for parent, folders, names in os.walk(root):
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            for name in sorted(names):
+                if match := _NAME.fullmatch(name):
+                    self._read(match[1], Place(Path(parent, name), "", findings))
+                elif _MISNAMED.fullmatch(name):
+                    message = "is not read; a descriptor's name is like NAME.ukd.json, ending in lower case"
+                    Place(Path(parent, name), "", findings).report(message, "note")
+
+    def all(self, schema: type[D]) -> list[Found[D]]:
+        return [found for copies in self._found[schema].values() for found in copies]
+
+    def get(self, schema: type[D], wanted: UUID, asker: Place, arch: Collection[str] = ()) -> Found[D] | None:
+        """Of kernels that share an id, `arch` chooses the one that lies within it."""
+        if copies := self._found[schema].get(wanted):
+            return next((each for each in copies if arch and {*_arch(each)} <= {*arch}), copies[0])
+        if wanted not in self._of_faulty_files:
+            suffix = schema.__name__.lower()
+            asker.report(
+                f"no *.{suffix}.json under {self.root} has the id {wanted}{self._hint(schema, wanted)}"
+            )
+        return None
+
+    def path(self, relative: str, place: Place) -> Path | None:
+        """A path given relative to a descriptor, which may not leave the folder."""
+        key = (place.file.parent, relative)
+        if key not in self._paths:
+            path = Path(os.path.realpath(key[0] / relative.replace("\0", "")))
+            if not path.is_relative_to(self._real_root):
+                place.report(f"{relative!r} lies outside {self.root}; move it into that folder")
+                return None
+            self._paths[key] = path
+        return self._paths[key]
+
+    def _read(self, suffix: str, place: Place) -> None:
+        self.files += 1
+        if suffix == "uhd":
+            self.heuristics.append(place)
+            return
+        text = read_text(place)
+        data = ... if text is None else parse_json(text, place)
+        descriptor = None if data is ... else check(SCHEMAS[suffix], data, place)
+        if descriptor:
+            self._add(Found(descriptor, place))
+            return
+        for own, each in _ID.findall(text or ""):
+            self.in_faulty_files.add(UUID(each))
+            if own:
+                self._of_faulty_files.add(UUID(each))
+
+    def _add(self, found: Found[Any]) -> None:
+        """As in hipDNN, an exact copy counts once, and packs and kernels may share an id across archs."""
+        copies = self._found[type(found.descriptor)].setdefault(found.descriptor.id, [])
+        first = next((each for each in copies if _arch(each) == _arch(found)), None)
+        if first is None:
+            copies.append(found)
+        elif first.descriptor != found.descriptor:
+            (found.place / "id").report(f"{first.place.file} has the same id; give one a new UUID")
+
+    def _hint(self, schema: type[Descriptor], wanted: UUID) -> str:
+        for by_id in self._found.values():
+            if wanted in by_id:
+                return f"; that is the id of {by_id[wanted][0].place.file}"
+        ids = {str(each): copies[0] for each, copies in self._found[schema].items()}
+        alike = [each for each in ids if each[:8] == str(wanted)[:8] or each[-8:] == str(wanted)[-8:]]
+        meant = closest(str(wanted), alike)
+        return f"; did you mean {meant!r}, of {ids[meant].place.file.name}?" if meant else ""
+
+
+def _arch(found: Found[Any]) -> list[str]:
+    return sorted(getattr(found.descriptor, "arch", ()))

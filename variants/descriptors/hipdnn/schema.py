@@ -1,0 +1,243 @@
+"""The shapes of hipDNN's kernel sources, graph patterns, slots, launch arguments and heuristics."""
+
+# ruff: noqa: RUF012  # pydantic copies defaults
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from kernelpick.variants.descriptors.parts import (
+    Descriptor,
+    Distinct,
+    Formula,
+    Id,
+    Name,
+    Part,
+    Revision,
+    Role,
+    Text,
+)
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Unsigned = Annotated[int, Field(ge=0, lt=2**32)]
+Variable = Annotated[str, Field(pattern=r"^\$[A-Za-z_][A-Za-z0-9_]*$")]
+OptionalVariable = Annotated[str, Field(pattern=r"^\$[A-Za-z_][A-Za-z0-9_]*\??$")]
+
+
+class HipdnnSource(Part):
+    what: ClassVar[str]
+    file_key: ClassVar[str]
+    entry_key: ClassVar[str]
+    beside: ClassVar[bool] = True  # whether the file's path is relative to its descriptor
+
+
+class Hip(HipdnnSource):
+    what, file_key, entry_key = "the HIP source", "source", "entry"
+
+    kind: Literal["hip"]
+    source: Text
+    entry: Text
+    build: dict[str, Any] = {}
+
+
+class Rocke(HipdnnSource):
+    what, file_key, entry_key, beside = "the rocKE builder", "source", "builder", False
+
+    kind: Literal["rocke"]
+    source: Text
+    builder: Text
+    spec: dict[str, Any] = {}
+
+
+class Hsaco(HipdnnSource):
+    what, file_key, entry_key = "the prebuilt code object", "file", "symbol"
+
+    kind: Literal["hsaco"]
+    file: Text
+    symbol: Text
+
+
+class PackedArgument(Part):
+    kind: Text
+    size: Unsigned
+    offset: Unsigned
+    name: Text | None = None
+
+
+class Kpack(HipdnnSource):
+    what, file_key, entry_key, beside = "the archive of code objects", "library", "symbol", False
+
+    kind: Literal["kpack"]
+    library: Text
+    toc_key: Text
+    symbol: Text
+    sha256: Sha256
+    signature: list[PackedArgument]
+    identity: Sha256 | None = None
+
+
+class EmbeddedSource(HipdnnSource):
+    what, file_key, entry_key, beside = "the embedded HIP source", "source_file", "entry_point", False
+
+    kind: Literal["embedded_source"]
+    source_file: Text
+    entry_point: Text
+
+
+class HiprtcFile(HipdnnSource):
+    what, file_key, entry_key, beside = "the hipRTC source", "source_file", "entry_point", False
+
+    kind: Literal["hiprtc_file"]
+    bundle: Text | None = None
+    source_file: Text
+    entry_point: Text
+    defines: dict[str, Any] = {}
+
+
+SOURCES: dict[str, type[HipdnnSource]] = {
+    "hip": Hip,
+    "rocke": Rocke,
+    "hsaco": Hsaco,
+    "kpack": Kpack,
+    "embedded_source": EmbeddedSource,
+    "hiprtc_file": HiprtcFile,
+}
+
+
+class Node(Part):
+    kind: Literal["op"]
+    id: Name
+    op: Text | dict[Literal["one_of"], Annotated[list[Text], Field(min_length=2, max_length=32), Distinct]]
+    operands: dict[str, OptionalVariable] = {}
+    results: dict[str, Variable] = {}
+
+
+class GraphMatch(Part):
+    native: Text | None = None
+    nodes: Annotated[list[Node], Field(min_length=1, max_length=32)] | None = None
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        self._require_one("native", "nodes")
+        return self
+
+
+class Slot(Part):
+    name: Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
+    metadata: Id
+    sort_kernel_catalog: Role = {}
+    knobs: Annotated[list[str], Distinct] = []
+
+
+class ArgumentSource(Part):
+    origin: Literal["tensor", "dim", "stride", "expr"] = Field(alias="from")
+    ref: Annotated[str, Field(pattern=r"^\$.")] | None = None
+    axis: Unsigned | None = None
+    expr: Formula = None
+
+    @model_validator(mode="after")
+    def _keys_suit_the_origin(self) -> Self:
+        wanted = {"tensor": ["ref"], "expr": ["expr"]}.get(self.origin, ["ref", "axis"])
+        if [key for key in ("ref", "axis", "expr") if getattr(self, key) is not None] != wanted:
+            raise ValueError(f"a source from {self.origin!r} takes {' and '.join(map(repr, wanted))}")
+        return self
+
+
+class Argument(Part):
+    name: Text
+    kind: Literal["pointer", "workspace", "scalar"]
+    type: Literal["i32", "u32", "i64", "f32"] | None = None
+    source: ArgumentSource | None = None
+
+    @model_validator(mode="after")
+    def _keys_suit_the_kind(self) -> Self:
+        origin = self.source.origin if self.source else None
+        if self.kind == "scalar" and not (self.type and origin in ("dim", "stride", "expr")):
+            raise ValueError("a scalar takes a 'type', and a 'source' from 'dim', 'stride' or 'expr'")
+        if self.kind == "pointer" and (self.type or origin != "tensor"):
+            raise ValueError("a pointer takes a 'source' from 'tensor', and no 'type'")
+        if self.kind == "workspace" and (self.type or origin):
+            raise ValueError("a workspace takes no 'type' and no 'source'")
+        return self
+
+
+class StaticOrder(Part):
+    order: list[str] = []
+
+
+class NativeScorer(Part):
+    symbol: Text
+
+
+class Artifact(Part):
+    artifact: Text
+    hash: Text | None = None
+
+
+class CustomLibrary(Part):
+    library: Text
+    symbol: Text
+    hash: Text | None = None
+    config: dict[str, Any] = {}
+
+
+class Score(Part):
+    metric: Literal["tflops", "time"] | None = None
+    units: Text | None = None  # an older spelling
+    calibrated: bool = False
+    transform: Literal["identity", "log1p", "log", "exp", "sqrt"] = "identity"
+
+
+class Dependency(Part):
+    id: Id
+    revision: Revision
+    slot: Text | None = None
+
+
+class TrainedAgainst(Part):
+    ued: Dependency | None = None
+    kmd: Dependency | None = None
+    kmds: list[Dependency] = []
+    umd: list[Dependency] = []
+    slot: Text | None = None
+    selector_revision: Text | None = None
+    codegen_revision: Text | None = None
+    feature_semantics_revision: int | None = None
+
+
+class Uhd(Descriptor):
+    adapter: Literal[
+        "static_order", "native", "tree_data", "table", "linear_data", "mlp_data", "custom_library"
+    ]
+    static_order: StaticOrder | None = None
+    native: NativeScorer | None = None
+    tree_data: Artifact | None = None
+    table: Artifact | None = None
+    linear_data: dict[str, Any] | None = None
+    mlp_data: dict[str, Any] | None = None
+    custom_library: CustomLibrary | None = None
+    objective: Literal["max", "min"] | None = None
+    score: Score | None = None
+    features_signature: Annotated[list[Formula], Field(min_length=1)] | None = None
+    features_hash: Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{16}$")] | None = None
+    categorical_encoding: dict[str, dict[str, Annotated[int, Field(ge=-(2**31), lt=2**31)]]] = {}
+    trained_against: TrainedAgainst | None = None
+
+    @classmethod
+    def _respell(cls, data: dict[str, Any]) -> dict[str, Any]:
+        data = super()._respell(data)
+        if data.get("kind") != "native" or not isinstance(data.get("payload"), str) or "adapter" in data:
+            return data
+        rest = {key: value for key, value in data.items() if key not in ("kind", "payload")}
+        return {"adapter": "native", "native": {"symbol": data["payload"] or "?"}, "objective": "max"} | rest
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        bodies = ("static_order", "native", "tree_data", "table", "linear_data", "mlp_data", "custom_library")
+        if [key for key in bodies if getattr(self, key) is not None] != [self.adapter]:
+            raise ValueError(f"the adapter is {self.adapter!r}, so give that key, and no other adapter's")
+        if self.objective is None and self.adapter != "static_order":
+            raise ValueError("give an 'objective' of 'max' or 'min'")
+        if self.features_signature and not self.features_hash:
+            raise ValueError("'features_signature' needs 'features_hash' beside it")
+        return self

@@ -1,0 +1,88 @@
+"""Building a template from its kernel descriptor."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kernelpick.variants.descriptors.archs import devices
+from kernelpick.variants.descriptors.files import Place
+from kernelpick.variants.descriptors.folder import Folder, Found
+from kernelpick.variants.descriptors.parts import check
+from kernelpick.variants.descriptors.schema import KernelSource, Ukd
+from kernelpick.variants.descriptors.scope import CONTEXT, Scope
+from kernelpick.variants.errors import suggest
+from kernelpick.variants.fields import Field
+from kernelpick.variants.template import Source, Template, resolve_space
+
+COMPILED_KINDS = ("triton", "flydsl")
+
+
+class Templates:
+    """Builds the templates that share one set of fields."""
+
+    def __init__(self, folder: Folder, fields: Mapping[str, Field], places: dict[object, Place]) -> None:
+        self.folder, self.fields, self.places = folder, fields, places
+        self._root = folder.root.resolve()
+        self._scope = Scope(CONTEXT).with_prefix("kernel", fields)
+
+    def build(self, found: Found[Ukd], pack_arch: tuple[str, ...]) -> tuple[Template, list[str]]:
+        """The template, and what it needs of hipDNN's runtime."""
+        ukd, place = found.descriptor, found.place
+        arch = devices(ukd.arch, place / "arch")
+        if pack_arch and not set(arch) <= set(pack_arch):
+            (place / "arch").report(f"must lie within its pack's: {', '.join(pack_arch)}")
+        entries: dict[str | None, tuple[Any, Place]] = {None: (ukd.kernel_source, place / "kernel_source")}
+        if ukd.sources:
+            ukd.require_minor(1, place / "sources")
+            entries = {name: (each, place / "sources" / name) for name, each in ukd.sources.items()}
+        sources, needs = {}, list[str]()
+        for name, (entry, here) in entries.items():
+            if source := self._source(ukd, entry, here, needs):
+                sources[name], self.places[source] = source, here
+        blocks, expands = resolve_space(
+            self.fields,
+            ukd.metadata,
+            ukd.enum,
+            ukd.grid_variants,
+            ukd.fields,
+            lambda path, message: (place / path).report(message),
+        )
+        constraints = tuple(
+            self._scope.read(source, place / "constraints" / index)
+            for index, source in enumerate(ukd.constraints)
+        )
+        template = Template(
+            ukd.id,
+            ukd.name,
+            self.fields,
+            blocks,
+            sources,
+            expands,
+            constraints,
+            ukd.priority,
+            arch or pack_arch,
+        )
+        self.places[template] = place
+        return template, needs
+
+    def _source(self, ukd: Ukd, data: dict[str, Any], place: Place, needs: list[str]) -> Source | None:
+        kind = data.get("kind")
+        if kind in COMPILED_KINDS or not isinstance(kind, str):
+            entry = check(KernelSource, data, place)
+            path = entry and self.folder.path(entry.source, place / "source")
+            return Source(entry.kind, self._root, path, entry.entry) if entry and path else None
+        from kernelpick.variants.descriptors.hipdnn.schema import SOURCES
+
+        if kind not in SOURCES:
+            (place / "kind").report(f"unknown kind {kind!r}; {suggest(kind, [*COMPILED_KINDS, *SOURCES])}")
+            return None
+        theirs = check(SOURCES[kind], data, place)
+        if theirs is None:
+            return None
+        if data.get("identity"):
+            ukd.require_minor(2, place / "identity")
+        file, symbol = data[theirs.file_key], data[theirs.entry_key]
+        needs.append(f"{theirs.what} {file} ({symbol})")
+        place.report(needs[-1], "needs_hipdnn")
+        # Where the other kinds' files are is for hipDNN's build to say.
+        path = self.folder.path(file, place / theirs.file_key) if theirs.beside else place.file
+        return Source(kind, self._root, path, symbol) if path else None

@@ -1,0 +1,190 @@
+"""What the shapes of all descriptors share, and checking data against a shape."""
+
+import json
+import re
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cache
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+from uuid import UUID
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+
+from kernelpick.variants.descriptors.files import Place
+from kernelpick.variants.errors import closest, suggest
+
+IGNORED_KEYS = ("provenance", "$schema")
+IGNORED_PREFIXES = ("x-", "_")
+VERSION = r"^([0-9]{1,9})\.([0-9]{1,9})$"
+
+P = TypeVar("P", bound="Part")
+H = TypeVar("H", bound=Hashable)
+
+
+def _identifier(name: str) -> str:
+    if not (name.isidentifier() and name.isascii()):
+        raise ValueError(f"{name!r} must be made of letters, digits and underscores")
+    return name
+
+
+def _distinct(items: list[H]) -> list[H]:
+    seen = set()
+    for item in items:
+        if item in seen:
+            raise ValueError(f"'{item}' is listed twice; remove one")
+        seen.add(item)
+    return items
+
+
+@cache
+def _keys(shape: type[BaseModel]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in shape.model_fields.items())
+
+
+def later(*shapes: str) -> WithJsonSchema:
+    """Marks a value that is checked against one of these shapes when it is used. Editors are told of them."""
+    return WithJsonSchema({"x-shapes": list(shapes)})
+
+
+Distinct = AfterValidator(_distinct)
+Text = Annotated[str, Field(min_length=1)]
+Name = Annotated[str, AfterValidator(_identifier)]
+Id = Annotated[UUID, Field(strict=False)]
+Revision = Annotated[str, Field(pattern=VERSION)]
+Formula = Any  # infix text, or hipDNN's JSON form
+Role = dict[str, Id | list[Id]]
+
+
+class _Unknown(NamedTuple):
+    """Stands for the value of a key that a shape lacks."""
+
+    hint: str
+    meant: str | None
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, defer_build=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or data.keys() <= (known := _keys(cls)):
+            return data
+        return {
+            key: value if key in known else _Unknown(suggest(key, known), closest(key, known))
+            for key, value in cls._respell(data).items()
+            if key not in IGNORED_KEYS and not key.startswith(IGNORED_PREFIXES)
+        }
+
+    @classmethod
+    def _respell(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """The same, with older spellings brought up to date."""
+        return data
+
+    def _require_one(self, *keys: str) -> None:
+        if sum(getattr(self, key) is not None for key in keys) != 1:
+            raise ValueError(f"give exactly one of {', '.join(map(repr, keys[:-1]))} and {keys[-1]!r}")
+
+
+class Descriptor(Part):
+    newest: ClassVar[tuple[int, int]] = (1, 0)
+
+    version: str
+    id: Id
+    name: Text
+
+    @classmethod
+    def _respell(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if data.get("schema") != f"hipdnn.{cls.__name__.lower()}/v1":
+            return data
+        return {"version": "1.0"} | {key: value for key, value in data.items() if key != "schema"}
+
+    @field_validator("version")
+    @classmethod
+    def _readable(cls, version: str) -> str:
+        match = re.fullmatch(VERSION, version)
+        if not match:
+            raise ValueError(f'{version!r} is not of the form "major.minor"')
+        major, minor = cls.newest
+        if int(match[1]) != major or int(match[2]) > minor:
+            raise ValueError(f"this kernelpick reads format {major}.0 to {major}.{minor}, not {version}")
+        return version
+
+    def require_minor(self, minor: int, place: Place) -> None:
+        """The key at this place came with format 1.`minor`. hipDNN refuses it in an earlier one."""
+        if int(self.version.partition(".")[2]) < minor:
+            place.report(f'hipDNN reads this key only with "version": "1.{minor}"', "note")
+
+
+# Nothing else in a descriptor depends on these keys, so the rest can be checked when one is wrong.
+_STAND_INS = {"name": "a:a", "priority": 0, "arch": [], "runs": "always", "revision": "1.0", "knobs": []}
+
+
+def check(shape: type[P], data: Any, place: Place) -> P | None:
+    """The data in this shape. When faults are gathered, those that hide nothing else are mended in `data`."""
+    while True:
+        try:
+            return shape.model_validate(data)
+        except ValidationError as failure:
+            errors = failure.errors()
+        # A newer format may have any keys. A misspelt key explains a missing one.
+        errors = [
+            each for each in errors if each["loc"] == ("version",) and each["type"] != "missing"
+        ] or errors
+        unknown = [each for each in errors if isinstance(each["input"], _Unknown)]
+        reported = set()
+        for error in unknown or errors:
+            steps, parent = _locate(error, data)
+            if steps not in reported:
+                reported.add(steps)
+                _follow(place, steps).report(_wording(error))
+            if unknown:
+                value, meant = parent.pop(steps[-1], None), error["input"].meant
+                if meant:
+                    parent.setdefault(meant, value)
+        if not unknown:
+            wrong = {steps[0] if steps else "" for steps in reported}
+            if not (issubclass(shape, Descriptor) and wrong <= _STAND_INS.keys()):
+                return None
+            data.update({key: _STAND_INS[str(key)] for key in wrong})
+
+
+def _locate(error: ErrorDetails, data: Any) -> tuple[tuple[str | int, ...], Any]:
+    """The steps to an error's value, without pydantic's labels, and what holds the value."""
+    steps, parent = [], data
+    for step in error["loc"]:
+        if (isinstance(data, dict) and step in data) or (isinstance(data, list) and isinstance(step, int)):
+            steps.append(step)
+            parent, data = data, data[step]  # type: ignore[index]
+    return (*steps, *error["loc"][-1:]) if error["type"] == "missing" else tuple(steps), parent
+
+
+def _follow(place: Place, steps: Iterable[str | int]) -> Place:
+    for step in steps:
+        place /= step
+    return place
+
+
+def _wording(error: ErrorDetails) -> str:
+    found = error["input"]
+    if isinstance(found, _Unknown):
+        return f"unknown key {error['loc'][-1]!r}; {found.hint}"
+    if error["type"] == "missing":
+        return "this key is required"
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    if error["type"] == "literal_error" and isinstance(found, str):
+        choices: Sequence[str] = re.findall(r"'([^']*)'", error["ctx"]["expected"])
+        if choices:
+            return f"{found[:80]!r} is not allowed here; {suggest(found, choices)}"
+    wanted = "Input should be an object" if error["type"] in ("model_type", "dict_type") else error["msg"]
+    return f"{wanted}; found {json.dumps(found)[:80]}"
