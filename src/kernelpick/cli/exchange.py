@@ -1,0 +1,187 @@
+"""The commands that bring files in and out: `new`, `import` and `export`. None of them needs a GPU."""
+
+from __future__ import annotations
+
+import shlex
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelpick.cli.catalog import BackendOption, KnobOption, VariantOption, _decorated, _wishes
+from kernelpick.cli.common import (
+    JsonOption,
+    TargetOption,
+    print_json,
+    print_table,
+    read_pairs,
+    resolve_target,
+)
+from kernelpick.variants.errors import InputError, KernelpickError, KernelpickWarning
+
+_FAILURES_SHOWN = 5
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(new)
+    app.command("import")(import_configs)
+    app.command()(export)
+
+
+def new(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    name: Annotated[str | None, typer.Option(help="The engine's vendor:name. Default: local:DIR.")] = None,
+) -> None:
+    """Write a small working engine, to start your own from."""
+    from kernelpick.exchange.scaffold import write_starter
+
+    name = write_starter(folder, name)
+    path = shlex.quote(str(folder) if folder.is_absolute() else f"./{folder}")
+    print(f"Wrote the engine {name} to {folder}. Try:\n")
+    print(f"  kernelpick validate {path}")
+    print(f"  kernelpick explain {path} --target gfx942 -p n=1000000,dtype=fp16")
+    print(f"  kernelpick sweep {path} --budget 1m")
+
+
+def import_configs(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE|DIR...", help="vLLM's or AITER's Triton config JSONs.")
+    ],
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="A new folder, for variants.json and winners.csv.")
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(help="The GPU that they were tuned on, where their names do not say.")
+    ] = None,
+    rename: Annotated[
+        list[str] | None, typer.Option(help="Such as BLOCK_SIZE_M=block_m; an empty name drops the key.")
+    ] = None,
+    install: Annotated[
+        str | None,
+        typer.Option(metavar="ENGINE", help="Have this engine or file.py:kernel pick the winners."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the engine's installed model.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Turn tuned configs into grid_variants and known winners."""
+    from kernelpick import registry
+    from kernelpick.exchange import tuned, winners
+
+    renames = read_pairs("--rename", rename or [])
+    families = tuned.read_families(files, resolve_target(target) if target else None, renames)
+    described = [winners.describe(family) for family in families]
+    if install:
+        if len(families) > 1:
+            names = f"{families[0].name} and {families[1].name}"
+            raise InputError(f"--install takes one kernel's files for one GPU; these include {names}")
+        kernel = _decorated(install)
+        spec = kernel.space.spec if kernel else registry.engine(install)._spec
+        model = winners.lookup_model(families[0], spec)
+        destination = winners.destination(model, spec, force=force)
+    if out:
+        for entry, folder in zip(described, winners.write_families(families, out), strict=True):
+            entry["folder"] = str(folder)
+    if install:
+        from kernelpick.heuristics.storage import save_model
+
+        save_model(model, destination)
+    if as_json:
+        print_json({"families": described, "model": str(destination) if install else None})
+        return
+    counts = ["files", "grid_variants", "winners"]
+    print_table(
+        ["family", *counts], ([each["name"], *(len(each[key]) for key in counts)] for each in described)
+    )
+    if install:
+        print(f"Installed the winners as the model of {spec.name}, in {destination}.")
+    if out:
+        print(f"Wrote {winners.VARIANTS} and {winners.WINNERS} under {out}.")
+    elif not install:
+        print("Nothing was written; add -o DIR or --install ENGINE.")
+
+
+def export(
+    engine: Annotated[
+        str, typer.Argument(metavar="ENGINE", help="An engine's name or folder, or file.py:kernel.")
+    ],
+    out: Annotated[Path, typer.Option("--out", "-o", help="A new or empty folder.")],
+    problem: Annotated[
+        list[str] | None,
+        typer.Option("--problem", "-p", help="What to compile for, such as m=64,n=4096,k=4096,dtype=bf16."),
+    ] = None,
+    problems: Annotated[Path | None, typer.Option(help="A table of problems; -p fills in its gaps.")] = None,
+    target: TargetOption = None,
+    top: Annotated[int | None, typer.Option(min=1, help="Only this many of each problem's best.")] = None,
+    shortlist: Annotated[bool, typer.Option("--shortlist", help="Only the model's shortlist.")] = False,
+    variant: VariantOption = None,
+    knob: KnobOption = None,
+    backend: BackendOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write variants as hipDNN's plain descriptors with code objects, or a decorated kernel's template."""
+    if ".py:" in engine:
+        if any((problem, problems, target, top, shortlist, variant, knob, backend)):
+            raise InputError(f"{engine} is exported as a template, with nothing compiled; give only -o")
+        return _export_template(engine, out, as_json)
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from kernelpick import registry
+    from kernelpick.exchange.folders import new_folder
+    from kernelpick.exchange.hipdnn import write_export
+    from kernelpick.exchange.kernels import Choice, build_kernels
+    from kernelpick.tables import read_problems
+
+    opened = registry.engine(engine)
+    spec, chosen, given = opened._spec, resolve_target(target), read_pairs("-p", problem or [])
+    needed = [name for name, each in spec.signature.symbols.items() if not each.has_default]
+    if needed and not (given or problems):
+        example = ",".join(f"{name}=..." for name in needed)
+        raise InputError(f"a code object is compiled for a kind of problem; give -p {example} or --problems")
+    read = read_problems(problems, spec.signature, given) if problems else [spec.signature.read(given)]
+    choice = Choice(_wishes(spec, variant, knob, backend), top, shortlist)
+    console = Console(stderr=True)
+    with new_folder(out) as staged:
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+            task = bar.add_task("Compiling", total=None)
+            kernels, failures = build_kernels(
+                opened,
+                chosen,
+                read,
+                choice,
+                lambda done, total: bar.update(task, completed=done, total=total),
+            )
+        reasons = [f"{each} ({each.id}): {reason}" for each, reason in failures.items()]
+        if not kernels:
+            cause = f"the first is {reasons[0]}" if reasons else "none on the shortlist fits the problems"
+            raise KernelpickError(f"no variant of {spec.name} could be exported; {cause}")
+        ukds = write_export(spec, chosen, kernels, staged)
+    for reason in reasons[:_FAILURES_SHOWN]:
+        warnings.warn(f"left out {reason}", KernelpickWarning, stacklevel=1)
+    native = sum("dispatch_symbol" in each.dispatch for each in kernels)
+    if as_json:
+        listed = [{"id": ukd["id"], "variant": ukd["provenance"]["variant"]} for ukd in ukds]
+        left_out = [{**each.to_json(), "reason": reason} for each, reason in failures.items()]
+        return print_json({"folder": str(out), "arch": chosen.arch, "kernels": listed, "left_out": left_out})
+    variants = len({each.variant for each in kernels})
+    print(f"Wrote {len(ukds):,} kernels of {variants:,} variants for {chosen.arch} to {out}.")
+    if failures:
+        print(f"Left out {len(failures):,} variants; --json gives every reason.")
+    print("hipDNN needs the engine's native graph match", end="")
+    return print(f", and a native dispatch for {native:,} of the kernels." if native else ".")
+
+
+def _export_template(reference: str, out: Path, as_json: bool) -> None:
+    from kernelpick.decorated.lookup import FoundKernel
+    from kernelpick.exchange.decorated import write_template
+    from kernelpick.exchange.folders import new_folder
+
+    kernel = FoundKernel(reference)
+    with new_folder(out) as staged:
+        write_template(kernel, staged)
+    if as_json:
+        print_json({"folder": str(out), "template": str(kernel.space.spec.id)})
+    else:
+        print(f"Wrote the template to {out}. Only a call has the grid and the tensors, so before it can run:")
+        print("declare the tensors in engine.ued.json, finish launch.udd.json, and remove draft.umd.json.")

@@ -1,0 +1,54 @@
+"""Writing a folder that appears whole or not at all, under names that a user's text cannot bend."""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kernelpick.variants.errors import InputError
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, whose contents reach `path` if the block ends well. Nothing is written over."""
+    try:
+        if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
+            raise InputError(f"{path} exists already; name a new or empty folder")
+        parent = next(each for each in (path.resolve(), *path.resolve().parents) if each.exists())
+        scratch = tempfile.TemporaryDirectory(prefix=".kernelpick-", dir=parent)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}; name another folder") from None
+    with scratch:
+        staged = Path(scratch.name, "new")
+        staged.mkdir()
+        yield staged
+        if path.exists():  # it may be the shell's own folder, which must not be replaced
+            for each in staged.iterdir():
+                each.rename(path / each.name)
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            staged.rename(path)
+
+
+def write_json(file: Path, document: object) -> None:
+    file.parent.mkdir(exist_ok=True)
+    file.write_text(_laid_out(document) + "\n", encoding="utf-8")
+
+
+def slug(text: str) -> str:
+    """Safe as a file's name, and as either half of an engine's."""
+    return re.sub(r"[^A-Za-z0-9_]+", "-", text).strip("-")[:100] or "unnamed"
+
+
+def _laid_out(value: object, indent: str = "") -> str:
+    """JSON that keeps whatever is short on one line."""
+    text, deeper = json.dumps(value), indent + "  "
+    if isinstance(value, dict) and (len(text) > 240 or not indent):
+        lines = [f"{deeper}{json.dumps(key)}: {_laid_out(item, deeper)}" for key, item in value.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    if isinstance(value, list) and len(text) > 100:
+        return "[\n" + ",\n".join(deeper + _laid_out(item, deeper) for item in value) + f"\n{indent}]"
+    return text
