@@ -1,7 +1,7 @@
 """The range of problems that a model was trained on, and how far outside it a problem lies."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from kernelpick.variants.expr import Column, Env, Expr, Lit, Op, Ref, Value, evaluate, op
@@ -29,11 +29,16 @@ def range_of(columns: Mapping[str, Column]) -> Expr:
     return op("and", True, *tests)
 
 
+def without(in_range: Expr, names: Collection[str]) -> Expr:
+    """A range that `range_of` made, less its tests of these columns."""
+    return op("and", True, *(test for test in _tests(in_range) if test.refs.isdisjoint(names)))
+
+
 def edge(in_range: Expr, problem: Env) -> Edge:
     """Where the problem stands to a range that `range_of` made."""
     nearest: dict[str, Value] = {}
     distance = 0.0
-    for test in in_range.args if isinstance(in_range, Op) and in_range.name == "and" else [in_range]:
+    for test in _tests(in_range):
         if evaluate(test, problem) is True:
             continue
         match test.args[-1] if isinstance(test, Op) and test.name == "or" else test:
@@ -45,3 +50,7 @@ def edge(in_range: Expr, problem: Env) -> Edge:
             case _:
                 distance += UNSEEN
     return Edge(nearest, distance)
+
+
+def _tests(in_range: Expr) -> Sequence[Expr]:
+    return in_range.args if isinstance(in_range, Op) and in_range.name == "and" else [in_range]

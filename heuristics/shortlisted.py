@@ -1,11 +1,13 @@
 """A model joined to an engine: its stored rows become that engine's variants."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelpick.heuristics.coverage import without
 from kernelpick.heuristics.model import Model
 from kernelpick.variants.catalog import Catalog
 from kernelpick.variants.engine import EngineSpec
@@ -19,6 +21,10 @@ class Shortlisted:
     """Raises InputError if the model does not fit the engine. The engine's catalog is never listed."""
 
     def __init__(self, model: Model, engine: EngineSpec, context: Env) -> None:
+        if unranked := {
+            f"problem.{name}" for name, each in engine.signature.symbols.items() if not each.ranked
+        }:
+            model = replace(model, in_range=without(model.in_range, unranked))
         self.model = model
         if model.origin.get("engine_id", str(engine.id)) != str(engine.id):
             raise InputError(f"it was fitted for the engine {model.origin.get('engine')}")

@@ -10,7 +10,6 @@ from kernelpick.jit.backend import Binary, Request
 from kernelpick.jit.device import Device
 from kernelpick.jit.launcher import Launcher, make_launcher, torch_dtype
 from kernelpick.jit.program import Program
-from kernelpick.jit.stored_plan import store
 from kernelpick.jit.tensors import arrange, check_tensor
 from kernelpick.variants.dtypes import DTYPES
 from kernelpick.variants.engine import EngineSpec
@@ -67,6 +66,8 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         """What `Engine.load_plan` needs to make this plan again, ready for `json.dump`."""
+        from kernelpick.jit.stored_plan import store
+
         return store(self._engine, self._program)
 
     def _run(self, tensors: list[Any], workspace: torch.Tensor | None) -> Any:

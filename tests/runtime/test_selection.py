@@ -102,6 +102,13 @@ def test_where_a_pick_comes_from():
     assert engine._explain(engine._spec.signature.problem(SHAPE), other, Wishes()).source == "borrowed"
 
 
+def test_a_symbol_that_is_not_ranked_never_leaves_the_range(copy):
+    symbols = json.loads((copy / "gemm.ued.json").read_text())["problem"]
+    edit(copy / "gemm.ued.json", problem=[each | {"ranked": each["name"] != "m"} for each in symbols])
+    engine = kp.engine(copy)
+    assert [engine.explain(**H100 | {name: 10**7}).out_of_range for name in "mn"] == [False, True]
+
+
 def test_a_model_goes_stale(copy, monkeypatch):
     with (copy / "kernels.py").open("a") as file:
         file.write("BAND = tl.constexpr(4)\n")
