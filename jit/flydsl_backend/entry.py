@@ -24,10 +24,16 @@ class Entry:
 @once_per_source
 def entry_of(source: Source) -> Entry:
     function = find_entry(source, JitFunction, "@flyc.jit function")
-    return Entry(function, resolve_signature(function.func).parameters, fingerprint(function, _contents))
+    return Entry(function, params_of(function), fingerprint(function, contents))
 
 
-def _contents(value: Any) -> Any:
+def params_of(function: Any) -> Mapping[str, Parameter]:
+    params: Mapping[str, Parameter] = resolve_signature(function.func).parameters
+    return params
+
+
+def contents(value: Any) -> Any:
+    """What counts inside FlyDSL's wrappers, for a fingerprint."""
     if isinstance(value, JitFunction):
         return value.func, value.compile_hints
     if isinstance(value, KernelFunction):

@@ -21,8 +21,11 @@ class _Loaded:
 
     def bind(self, grid: tuple[int, int, int]) -> tuple[Callable[..., object], list[Any], int]:
         """The host code works out its own grid."""
-        call = self._call
-        return lambda *args: call(args), [None], 0
+        return self.launch, [None], 0
+
+    def launch(self, *args: Any) -> None:
+        """The stream comes first."""
+        self._call(args)
 
 
 def _slot(place: int, code: str) -> tuple[int, Any, Callable[[Any, Any], None]]:

@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
@@ -10,13 +10,14 @@ import flydsl.expr as fx
 
 from kernelpick.jit.backend import Request
 from kernelpick.jit.flydsl_backend.entry import entry_of
-from kernelpick.variants.dispatch import Argument, Buffer, Launch
+from kernelpick.variants.dispatch import Argument, Buffer, Launch, Tiles
 from kernelpick.variants.dtypes import DTYPES
 from kernelpick.variants.errors import InputError, suggest
+from kernelpick.variants.expr import Value
 from kernelpick.variants.problem import POINTER_ALIGNMENT
 from kernelpick.variants.target import Target
 
-CONSTEXPR, STREAM, TENSOR, SCALAR = "constexpr", "stream", "tensor", "scalar"
+CONSTEXPR, STREAM, TENSOR, ABSENT, SCALAR = "constexpr", "stream", "tensor", "absent", "scalar"
 # Each scalar type's code in `struct`.
 SCALARS = {
     "Boolean": "?",
@@ -29,41 +30,62 @@ SCALARS = {
 }
 _PYTHON_TYPES = {bool: "Boolean", int: "Int32", float: "Float32"}
 _HINTS = ("waves_per_eu", "fast_fp_math", "unsafe_fp_math")
-_ESTIMATES = ("num_warps", "num_stages")  # the filter and the prior read these; the compiler does not
+OPTIONS = (*_HINTS, "num_warps", "num_stages")  # only the filter and the prior read the last two
 
 
 def specialise(launch: Launch, target: Target) -> tuple[Request, Sequence[Argument]]:
-    """The spec has each parameter's kind and details. A tensor is two arguments: address and layout."""
     where = f"the launch {launch.name!r}: {launch.source.path.name}:{launch.source.entry}"
     if target.vendor != "amd":
         raise InputError(f"{where} is a FlyDSL kernel, which cannot be compiled for {target.arch}")
     entry = entry_of(launch.source)
-    values = {**launch.args, **launch.constants}
-    names = [name for name, param in entry.params.items() if param.annotation is not fx.Stream]
+    spec, args = describe(where, entry.params, launch.args, launch.constants, launch.options)
+    return Request(launch.source, target.arch, target.warp_size, entry.code, spec), args
+
+
+def describe(
+    where: str,
+    declared: Mapping[str, Parameter],
+    given: Mapping[str, Argument],
+    constants: Mapping[str, Value],
+    options: Mapping[str, Value],
+) -> tuple[str, list[Argument]]:
+    """The spec has each parameter's kind and details. A tensor is two arguments: address and layout."""
+    values = {**given, **constants}
+    names = [name for name, param in declared.items() if param.annotation is not fx.Stream]
     for name in values.keys() - names:
         raise InputError(f"{where} has no parameter {name!r}; {suggest(name, names)}")
-    for name in launch.options.keys() - (known := {*_HINTS, *_ESTIMATES}):
-        raise InputError(f"{where}: FlyDSL has no option {name!r}; {suggest(name, known)}")
+    for name in options.keys() - set(OPTIONS):
+        raise InputError(f"{where}: FlyDSL has no option {name!r}; {suggest(name, OPTIONS)}")
     params: list[list[Any]] = []
     args: list[Argument] = []
-    for name, param in entry.params.items():
+    for name, param in declared.items():
         if name not in names:
             params.append([STREAM])
             continue
         if (value := values.get(name, param.default)) is Parameter.empty:
-            raise InputError(f"{where} needs {name!r}; add it to the launch's args or constants")
+            raise InputError(f"{where} needs {name!r}; give it as an argument or a constant")
         try:
-            described, passed = _param(param.annotation, value, name in launch.constants)
+            described, passed = _param(param.annotation, value, name in constants)
         except InputError as error:
             raise InputError(f"{where}: {name} {error}") from None
         params.append(described)
         args += passed
-    hints = {name: value for name, value in launch.options.items() if name in _HINTS}
-    spec = json.dumps({"params": params, "options": hints}, sort_keys=True, separators=(",", ":"))
-    return Request(launch.source, target.arch, target.warp_size, entry.code, spec), args
+    hints = {name: value for name, value in options.items() if name in _HINTS}
+    return json.dumps({"params": params, "options": hints}, sort_keys=True, separators=(",", ":")), args
+
+
+def unit_axis(strides: Sequence[int]) -> int | None:
+    """The last of stride 1, so that a dimension of one element does not make a row look transposed."""
+    return len(strides) - 1 - strides[::-1].index(1) if 1 in strides else None
+
+
+def passed_layout(dims: Sequence[int], strides: Sequence[int], unit: int) -> tuple[int, ...]:
+    return (*dims, *strides[:unit], *strides[unit + 1 :])
 
 
 def _param(annotation: Any, value: Any, constant: bool) -> tuple[list[Any], list[Argument]]:
+    if isinstance(value, Tiles):
+        raise InputError("is a tensor descriptor, which only Triton has; pass the tensor in args")
     if fx.Constexpr.is_constexpr_annotation(annotation):
         if isinstance(value, Buffer) or not (value is None or isinstance(value, int | float | str | tuple)):
             raise InputError("is an fx.Constexpr; give it a number, a string or a list")
@@ -73,7 +95,9 @@ def _param(annotation: Any, value: Any, constant: bool) -> tuple[list[Any], list
     if isinstance(value, Buffer) and annotation in (fx.Tensor, Parameter.empty):
         return _tensor(value)
     if value is None:
-        raise InputError("is null or absent, which FlyDSL cannot pass; use a launch without it")
+        if annotation in (fx.Tensor, Parameter.empty):
+            return [ABSENT], []
+        raise InputError("is null, which only a tensor or an fx.Constexpr may be")
     declared = type(value) if annotation is Parameter.empty else annotation
     kind = _PYTHON_TYPES.get(declared) or getattr(declared, "__name__", "")
     if kind not in SCALARS and annotation is not fx.Tensor:
@@ -88,13 +112,13 @@ def _param(annotation: Any, value: Any, constant: bool) -> tuple[list[Any], list
 
 def _tensor(buffer: Buffer) -> tuple[list[Any], list[Argument]]:
     """As in FlyDSL's own launch, one stride of 1 is compiled in, and the rest of the layout is passed."""
-    layout = buffer.layout
-    if 1 not in layout.strides:
-        raise InputError(f"has the strides {layout.strides}, and FlyDSL needs one of 1; add a matcher for it")
+    layout, fix = buffer.layout, "pass another tensor, or refuse this one with a matcher"
+    if (unit := unit_axis(layout.strides)) is None:
+        raise InputError(f"has the strides {layout.strides}, and FlyDSL needs one of 1; {fix}")
     if max(layout.dims) >= 2**31:
-        raise InputError(f"has the shape {list(layout.dims)}, past FlyDSL's 32 bits; add a matcher for it")
-    # The last, so that a dimension of one element does not make a row-major tensor look transposed.
-    unit = max(axis for axis, stride in enumerate(layout.strides) if stride == 1)
+        raise InputError(f"has the shape {list(layout.dims)}, past FlyDSL's 32 bits; {fix}")
+    if layout.dtype not in DTYPES:
+        raise InputError(f"has the unknown dtype {layout.dtype}; pass a view of it as torch.uint8")
     alignment = POINTER_ALIGNMENT if layout.aligned else DTYPES[layout.dtype].size
-    passed = (*layout.dims, *layout.strides[:unit], *layout.strides[unit + 1 :])
+    passed = passed_layout(layout.dims, layout.strides, unit)
     return [TENSOR, layout.dtype, layout.rank, unit, alignment], [buffer, passed]

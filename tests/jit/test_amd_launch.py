@@ -1,27 +1,17 @@
 """The real Triton and FlyDSL launchers, driven from the cache into a stand-in HIP library."""
 
-import hashlib
-import json
-import os
-import shutil
-import struct
-import sys
-
 import hip_stand_in
 import pytest
-import torch
+from hip_stand_in import expected, launched
 from hip_stand_in.toy import ARGS, KERNELS, write_flydsl_toy
 
 from kernelpick.building import compile_program
 from kernelpick.jit.program import lower
 from kernelpick.registry import shipped
+from kernelpick.runtime import Engine
 from kernelpick.variants.descriptors import load_engine
 from kernelpick.variants.target import find_target
-from support import run_python, toy_descriptors, without_gpu
-
-pytestmark = pytest.mark.skipif(
-    torch.version.hip is not None or not shutil.which("cc"), reason="needs a C compiler, and no real HIP"
-)
+from support import toy_descriptors
 
 
 @pytest.fixture(scope="module")
@@ -31,30 +21,9 @@ def library(tmp_path_factory):
 
 def compiled(folder, problem, knobs):
     engine = load_engine(folder)
-    program = lower(engine, engine.find(knobs, {}), engine.signature.problem(problem), find_target("gfx942"))
+    variant = Engine(engine).pick(**problem, knobs=knobs, target="gfx942")
+    program = lower(engine, variant, engine.signature.problem(problem), find_target("gfx942"))
     return [each.binary for each in compile_program(program)]
-
-
-def launched(library, *cases):
-    env = without_gpu(
-        TRITON_LIBHIP_PATH=str(library),
-        TRITON_CACHE_DIR=str(library.parent / "triton"),
-        PYTHONPATH=os.pathsep.join(filter(None, sys.path)),
-    )
-    return run_python("-m", "hip_stand_in.launch", json.dumps(cases, default=str), env=env).json
-
-
-def expected(binary, name, grid, threads, lds, *args):
-    """Each argument is a `struct` format followed by its values."""
-    return {
-        "code": hashlib.sha256(binary.code).hexdigest(),
-        "name": name,
-        "grid": grid,
-        "block": [threads, 1, 1],
-        "lds": lds,
-        "stream": hip_stand_in.STREAM,
-        "args": [struct.pack(f"<{code}", *values).hex() for code, *values in args],
-    }
 
 
 def test_triton_launches_a_split_gemm(library):

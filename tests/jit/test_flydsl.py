@@ -148,6 +148,14 @@ def test_loading_without_hip_is_an_error_and_not_an_abort(compiler, tmp_path):
         ({"args": ARGS | {"n": 2**31}}, "n is 2147483648, which does not fit fx.Int32"),
         ({"args": ARGS | {"n": "x"}}, "n is the tensor x, which does not fit fx.Int32"),
         ({"args": ARGS | {"x": 1}}, "x is 1, which does not fit fx.Tensor"),
+        ({"args": ARGS | {"n": None}}, "n is null"),
+        (
+            {
+                "args": {"out": "out", "n": "n", "factor": 2.0},
+                "tensor_descriptors": {"x": {"tensor": "x", "block": [32]}},
+            },
+            "x is a tensor descriptor",
+        ),
         ({"kernels": KERNELS.replace("fx.Constexpr[int]", "fx.Int32")}, "annotate it as fx.Constexpr"),
         ({"kernels": KERNELS.replace("def scale(", "def scales(")}, "no @flyc.jit function 'scale'"),
     ],

@@ -1,0 +1,206 @@
+"""A FlyDSL function in the user's own process, which is traced here, and compiled in a worker.
+
+A worker could not import it: it may be in a script or a notebook, or made by another function.
+"""
+
+import json
+import struct
+import tempfile
+import threading
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import flydsl.expr as fx
+import torch
+from flydsl.compiler.jit_function import JitFunction
+
+from kernelpick.jit.backend import CompileError, Request
+from kernelpick.jit.compiler import Compiler
+from kernelpick.jit.device import Device, current_device
+from kernelpick.jit.flydsl_backend.compile import TRACED
+from kernelpick.jit.flydsl_backend.entry import params_of
+from kernelpick.jit.flydsl_backend.launch import load
+from kernelpick.jit.flydsl_backend.specialise import OPTIONS, describe, passed_layout, unit_axis
+from kernelpick.jit.flydsl_backend.tracing import trace
+from kernelpick.jit.flydsl_backend.watching import Watched
+from kernelpick.jit.tensors import check_tensor
+from kernelpick.variants.dispatch import Buffer
+from kernelpick.variants.errors import InputError
+from kernelpick.variants.problem import POINTER_ALIGNMENT, Layout
+from kernelpick.variants.template import Source
+
+# Never unloaded: a captured graph may launch a kernel long after its function has gone.
+_loaded: dict[tuple[str, str, Device], Any] = {}
+
+
+class LiveFunction:
+    """Offers what Triton's `LiveKernel` does, and what an autotuner reads of a `triton.jit` function."""
+
+    interpreted = False
+    options = OPTIONS
+
+    def __init__(self, jit: Any, compiler: Callable[[], Compiler]) -> None:
+        if not isinstance(jit, JitFunction):
+            raise TypeError(f"it wraps a {type(jit).__name__}, not the @flyc.jit function that launches it")
+        self._jit, self._compiler, self._params = jit, compiler, params_of(jit)
+        self.wrapped = self
+        self.function = self.fn = jit.func
+        self._streams = [
+            (place, name)
+            for place, (name, each) in enumerate(self._params.items())
+            if each.annotation is fx.Stream
+        ]
+        self.names = self.arg_names = [
+            name for name, each in self._params.items() if each.annotation is not fx.Stream
+        ]
+        self._constant = [
+            fx.Constexpr.is_constexpr_annotation(self._params[name].annotation) for name in self.names
+        ]
+        for name in {"grid", "warmup"} & set(self.names):
+            raise TypeError(f"its parameter {name!r} has a name that is reserved; rename it")
+        self._watched: Watched | None = None
+        self._kernels: dict[tuple[Watched, str, Device], Any] = {}  # or the CompileError
+        self._guard = threading.Lock()
+
+    @property
+    def code(self) -> str:
+        return self._edition().code
+
+    def device_index(self) -> int | None:
+        index: int | None = self._device().handle.index
+        return index
+
+    def plain(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """A call's arguments without its stream, and with Python's numbers for FlyDSL's."""
+        args = list(args)
+        for place, name in reversed(self._streams):
+            stream = args.pop(place) if place < len(args) else kwargs.pop(name, None)
+            if stream is not None and _handle(stream) != self._device().stream():
+                raise InputError(
+                    f"{self.function.__name__} runs on torch's current stream, and {name} is another; "
+                    "leave it out, and call it under `with torch.cuda.stream(...)`"
+                )
+        return list(map(_number, args)), {name: _number(value) for name, value in kwargs.items()}
+
+    def binder(self, exact: Collection[str], *, sizes: bool) -> Callable[..., tuple[Hashable, list[Any]]]:
+        """Calls with equal keys share a binary, the `exact` values and, with `sizes`, all sizes."""
+        names, defaults = self.names, {name: self._params[name].default for name in self.names}
+        held = [constant or name in exact for name, constant in zip(names, self._constant, strict=True)]
+
+        def bind(*args: Any, **kwargs: Any) -> tuple[Hashable, list[Any]]:
+            values = [*args, *[kwargs.get(name, defaults[name]) for name in names[len(args) :]]]
+            key: list[Any] = [self._edition(), current_device(), len(args), *kwargs]
+            for value, whole in zip(values, held, strict=False):
+                if isinstance(value, torch.Tensor):
+                    aligned = value.data_ptr() % POINTER_ALIGNMENT == 0
+                    shape = value.shape if whole or sizes else value.ndim
+                    key.append(
+                        (value.dtype, value.device, shape, unit_axis(value.stride()), aligned, value.is_neg())
+                    )
+                else:
+                    key.append((type(value), value if whole or (sizes and isinstance(value, int)) else None))
+            key += [(name, kwargs[name]) for name in kwargs if name not in defaults]
+            return tuple(key), values
+
+        return bind
+
+    def run(self, *args: Any, grid: None, warmup: bool, **kwargs: Any) -> Any:
+        """Check the arguments, compile if need be, and launch. The host code has the grid."""
+        where, device = self.function.__name__, self._device()
+        if len(args) > len(self.names):
+            raise InputError(f"{where} got {len(args)} arguments; it takes {', '.join(self.names)}")
+        for name in kwargs.keys() & self.names[: len(args)]:
+            raise InputError(f"{where}: {name} is given twice, by position and by name")
+        options = {name: kwargs.pop(name) for name in OPTIONS if name in kwargs and name not in self.names}
+        given = dict(zip(self.names, args, strict=False)) | kwargs
+        tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
+        for name, tensor in tensors.items():
+            check_tensor(name, tensor)
+            if tensor.device != device.handle:
+                raise InputError(
+                    f"{where}: {name} is on {tensor.device}, but the current GPU is {device.handle}"
+                )
+        buffers = {name: Buffer(name, Layout.of(tensor)) for name, tensor in tensors.items()}
+        spec, passed = describe(where, self._params, given | buffers, {}, options)
+        kernel = self._kernel(spec, device)
+        kernel(
+            device.stream(),
+            *(tensors[each.name].data_ptr() if isinstance(each, Buffer) else each for each in passed),
+        )
+        return kernel
+
+    def direct(self, kernel: Any, config: Mapping[str, Any]) -> Callable[[list[Any], Any], Any]:
+        """A launch of what `run` has just launched, for calls with the same key and config."""
+        own = [(place, config[name]) for place, name in enumerate(self.names) if name in config]
+        passed = [place for place, constant in enumerate(self._constant) if not constant]
+        stream = self._device().stream
+
+        def launch(values: list[Any], grid: None) -> Any:
+            for place, value in own:
+                values[place] = value
+            args: list[Any] = []
+            for place in passed:
+                if isinstance(value := values[place], torch.Tensor):
+                    strides = value.stride()
+                    args += value.data_ptr(), passed_layout(value.shape, strides, unit_axis(strides) or 0)
+                elif value is not None:
+                    args.append(value)
+            try:
+                kernel(stream(), *args)
+            except (struct.error, OverflowError):  # nothing was launched, and `run` words the error
+                return None
+            return kernel
+
+        return launch
+
+    def _device(self) -> Device:
+        device = current_device()
+        if device is None or device.target.vendor != "amd":
+            raise InputError(f"{self.function.__name__} is a FlyDSL kernel, and there is no AMD GPU here")
+        return device
+
+    def _edition(self) -> Watched:
+        """A new one whenever a name that the function reaches has been given another value."""
+        if self._watched is None or self._watched.changed():
+            self._watched, self._kernels = Watched(self._jit), {}
+        return self._watched
+
+    def _kernel(self, spec: str, device: Device) -> Any:
+        key = (self._edition(), spec, device)
+        with self._guard:
+            if (found := self._kernels.get(key)) is None:
+                try:
+                    found = self._build(spec, device)
+                except CompileError as error:
+                    found = error
+                self._kernels[key] = found
+        if isinstance(found, CompileError):
+            raise found.with_traceback(None)
+        return found
+
+    def _build(self, spec: str, device: Device) -> Any:
+        name, target = self.function.__name__, device.target
+        try:
+            traced = trace(self._jit, json.loads(spec), target.arch)
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"
+            raise CompileError(f"{name} did not compile for {target.arch}: {reason}") from error
+        key = (traced.code, spec, device)
+        if key not in _loaded:
+            with tempfile.TemporaryDirectory(prefix="kernelpick-") as scratch:
+                source = Source("flydsl", Path(scratch), Path(scratch, "module").with_suffix(TRACED), name)
+                source.path.write_text(json.dumps(traced), encoding="utf-8")
+                request = Request(source, target.arch, target.warp_size, traced.code, spec)
+                binary = self._compiler().get(request, target).binary
+            _loaded.setdefault(key, load(request, binary).launch)
+        return _loaded[key]
+
+
+def _handle(stream: Any) -> Any:
+    inner = stream.value if isinstance(stream, fx.Stream) else stream
+    return getattr(inner, "cuda_stream", inner) or 0
+
+
+def _number(value: Any) -> Any:
+    return value.value if isinstance(value, fx.Numeric) else value
