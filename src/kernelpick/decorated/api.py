@@ -8,11 +8,12 @@ from uuid import UUID
 
 from kernelpick.decorated.call import Call
 from kernelpick.decorated.chooser import only
+from kernelpick.decorated.live import Live, kind_of, live_of
 from kernelpick.decorated.predictor import Predictor
 from kernelpick.decorated.runner import Runner
-from kernelpick.decorated.space import Space, check_fields
+from kernelpick.decorated.space import OPTIONS, Space, check_fields
 from kernelpick.jit.device import current_device
-from kernelpick.jit.triton_backend.live import Autotuner, LiveKernel
+from kernelpick.jit.triton_backend.live import Autotuner
 from kernelpick.pins import pinned
 from kernelpick.variants.errors import InputError, suggest
 from kernelpick.variants.target import Target, find_target
@@ -93,6 +94,28 @@ class Pinned:
         return partial(self._runner.run, grid=grid)
 
 
+class HostKernel:
+    """A FlyDSL template. Its host code has the grid, so it is launched as `kernel(...)`."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel, self.pick = kernel, kernel.pick
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self._launch(self._kernel._runner, *args, **kwargs)
+
+    @property
+    def best_config(self) -> Any:
+        return self._kernel.best_config
+
+    def using(self, variant: Variant | str) -> Callable[..., None]:
+        """The same function, launching exactly this variant or raising an error."""
+        return partial(self._launch, self._kernel.using(variant)._runner)
+
+    def _launch(self, runner: Runner, /, *args: Any, **kwargs: Any) -> None:
+        args, kwargs = self._kernel.fn.plain(args, kwargs)
+        runner.run(*args, grid=None, **kwargs)
+
+
 def autotune(
     configs: Sequence[Any],
     key: Sequence[str],
@@ -111,9 +134,13 @@ def autotune(
     hooks = {"pre_hook": pre_hook, "post_hook": post_hook, "prune_configs_by": prune_configs_by}
     timing = {"warmup": warmup, "rep": rep, "use_cuda_graph": use_cuda_graph, "do_bench": do_bench}
     tensors = {"reset_to_zero": reset_to_zero, "restore_value": restore_value}
-    return lambda fn: Kernel(
-        fn, configs, key, None, cache_results=cache_results, **hooks, **timing, **tensors
-    )
+
+    def decorate(fn: Any) -> Kernel:
+        if kind_of(fn) != "triton":
+            raise InputError("kernelpick.autotune takes Triton's configs; use kernelpick.template for FlyDSL")
+        return Kernel(fn, configs, key, None, cache_results=cache_results, **hooks, **timing, **tensors)
+
+    return decorate
 
 
 def template(
@@ -125,34 +152,39 @@ def template(
     batch: Sequence[str] = (),
     changes_sum_order: Sequence[str] = (),
     **options: Any,
-) -> Callable[[Any], Kernel]:
+) -> Callable[[Any], Any]:
     """The variants are each `grid_variants` entry, crossed with `enum`, less what `constraints` drop.
 
     Batch-invariant mode holds the `changes_sum_order` fields whatever the key's `batch` arguments are.
-    `options` are `autotune`'s, such as `restore_value`.
+    `options` are `autotune`'s, such as `restore_value`. A `triton.jit` function becomes a `Kernel`, and a
+    `flyc.jit` function a `HostKernel`.
     """
 
-    def decorate(fn: Any) -> Kernel:
-        function = _live(fn).function
+    def decorate(fn: Any) -> Kernel | HostKernel:
+        live, kind = _live(fn), kind_of(fn)
+        function = live.function
         if not (enum or grid_variants) or not all(
             isinstance(each, list | tuple | range) and each for each in (enum or {}).values()
         ):
             raise InputError(
                 f"{function.__name__} needs grid_variants, or an enum with a list for each field"
             )
-        check_fields(function, [*(enum or {}), *(name for entry in grid_variants or () for name in entry)])
+        fields = [*(enum or {}), *(name for entry in grid_variants or () for name in entry)]
+        check_fields(function, fields, getattr(live, "options", OPTIONS))
         try:
             identity = UUID(id) if id else None
         except ValueError:
             raise InputError(f"the id of {function.__name__} is {id!r}; it must be a UUID") from None
         for name in set(batch) - set(key):
             raise InputError(f"the batch {name!r} of {function.__name__} must be in its key")
-        space = Space(function, enum or {}, grid_variants, constraints, identity, batch, changes_sum_order)
-        kernel = _Template(fn, [], key, space, **options)
+        space = Space(
+            function, enum or {}, grid_variants, constraints, identity, batch, changes_sum_order, kind
+        )
+        kernel = _Template(live.wrapped, [], key, space, **options)
         if space.spec.packs[0].matchers and not kernel.user_defined_pre_hook:
             # Inductor would not heed these constraints. It declines a kernel unless this is False.
             kernel.user_defined_pre_hook = None
-        return kernel
+        return kernel if kind == "triton" else HostKernel(kernel)
 
     return decorate
 
@@ -177,8 +209,8 @@ class _Template(Kernel):
         self._shown = configs if "_template" in self.__dict__ else []
 
 
-def _live(fn: Any) -> LiveKernel:
+def _live(fn: Any) -> Live:
     try:
-        return LiveKernel(fn)
+        return live_of(fn)
     except TypeError as error:
-        raise InputError(f"put kernelpick's decorator above @triton.jit: {error}") from None
+        raise InputError(f"put kernelpick's decorator above @triton.jit or @flyc.jit: {error}") from None

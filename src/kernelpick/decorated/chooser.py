@@ -15,13 +15,13 @@ import torch
 from kernelpick import settings
 from kernelpick.decorated import records
 from kernelpick.decorated.call import Call
+from kernelpick.decorated.live import Live, kind_of
 from kernelpick.decorated.measuring import measure
 from kernelpick.decorated.predictor import Predictor
 from kernelpick.decorated.space import Choice, Space
 from kernelpick.heuristics.selector import Wishes
 from kernelpick.jit.backend import backend, compiler_versions
 from kernelpick.jit.device import Device
-from kernelpick.jit.triton_backend.live import LiveKernel
 from kernelpick.measured import Times, by_time, shared
 from kernelpick.models import installed_path
 from kernelpick.pins import pinned
@@ -42,11 +42,9 @@ class Decision(NamedTuple):
 class Chooser:
     """For one list of configs on one device."""
 
-    def __init__(
-        self, autotuner: Any, live: LiveKernel, space: Space, device: Device, *, whole: bool
-    ) -> None:
+    def __init__(self, autotuner: Any, live: Live, space: Space, device: Device, *, whole: bool) -> None:
         self._autotuner, self._live, self._space, self._device = autotuner, live, space, device
-        self._whole = whole
+        self._whole, self._kind = whole, kind_of(live.wrapped)
         self._mode, self._tuning, self._pins = settings.mode(), records.tuning(), pinned(space.spec)
         self.predictor = Predictor(space, autotuner.keys, device.target, interpreted=device.interpreted)
         self._records = records.Records(space.spec.name, device.target.arch, device.name)
@@ -63,10 +61,10 @@ class Chooser:
 
     @cached_property
     def _kernels(self) -> str:
-        """What `tune`'s timings hold for: the source, the configs and Triton's version."""
+        """What `tune`'s timings hold for: the source, the configs and the compiler's version."""
         blocks = sorted(json.dumps(block, sort_keys=True) for block in self._space.spec.templates[0].blocks)
         return hashlib.sha256(
-            repr([self._live.code, blocks, compiler_versions()["triton"]]).encode()
+            repr([self._live.code, blocks, compiler_versions()[self._kind]]).encode()
         ).hexdigest()[:16]
 
     def decide(
@@ -124,9 +122,9 @@ class Chooser:
             return Decision("prior", choices, provisional=True)
         self._tunings_left -= 1
         self._tuned.add(records.problem_text(problem))
-        spec, version = self._space.spec, compiler_versions()["triton"] or ""
+        spec, version = self._space.spec, compiler_versions()[self._kind] or ""
         identity = {"engine": spec.name, "engine_id": str(spec.id), "kernels": self._kernels}
-        origin = {**identity, "device": self._device.name, "triton": version}
+        origin = {**identity, "device": self._device.name, self._kind: version}
         rows = [(choice.variant.row, time) for choice, time in zip(choices, times, strict=True)]
         self._records.add(origin, self._device.target, problem, key, rows)
         return Decision("measured", by_time(choices, times))
@@ -138,7 +136,7 @@ class Chooser:
         choices = sorted(ranked, key=lambda choice: choice.variant.id)
         conditions = (
             self._live.code,
-            backend("triton").build(),
+            backend(self._kind).build(),
             key,
             *(choice.variant.id for choice in choices),
         )

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelpick.decorated.api import Kernel
+from kernelpick.decorated.api import HostKernel, Kernel
 from kernelpick.decorated.predictor import Predictor
 from kernelpick.decorated.runner import Runner
 from kernelpick.decorated.space import Space
@@ -74,6 +74,8 @@ def _import(file: Path) -> dict[str, Any]:
 
 
 def _autotuner(value: Any) -> Any:
+    if isinstance(value, HostKernel):
+        return value._kernel
     while not isinstance(value, Autotuner) and hasattr(value, "arg_names"):
         value = value.fn
     return value if isinstance(value, Autotuner) else None

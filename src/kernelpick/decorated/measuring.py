@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from kernelpick.decorated.call import Call
+from kernelpick.decorated.live import is_refusal
 from kernelpick.decorated.space import Choice
 from kernelpick.jit.device import Device
-from kernelpick.jit.triton_backend.live import is_refusal
 from kernelpick.measured import Times, on_copies, race
 
 

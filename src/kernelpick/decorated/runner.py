@@ -11,10 +11,11 @@ import torch
 
 from kernelpick.decorated.call import Call
 from kernelpick.decorated.chooser import Chooser, prune
+from kernelpick.decorated.live import is_refusal, live_of
 from kernelpick.decorated.predictor import Predictor
 from kernelpick.decorated.space import Choice, Space
 from kernelpick.jit.device import device_of
-from kernelpick.jit.triton_backend.live import Autotuner, Bind, Direct, LiveKernel, is_refusal
+from kernelpick.jit.triton_backend.live import Autotuner, Bind, Direct
 from kernelpick.logs import log, log_pick, show_if_asked
 from kernelpick.measured import is_capturing
 from kernelpick.variants.errors import InputError, NoVariantError
@@ -30,7 +31,7 @@ class Runner:
 
     def __init__(self, autotuner: Any, space: Space | None = None, pin: Variant | str | None = None) -> None:
         """Without `space`, the choices are the configs. Raises TypeError if it cannot take over."""
-        self.live = LiveKernel(autotuner.fn)
+        self.live = live_of(autotuner.fn)
         self._autotuner, self._template, self._pin = autotuner, space, pin
         self._chosen = threading.local()
         self._latest: Any = None
@@ -66,7 +67,7 @@ class Runner:
         return compiled
 
     def launch(self, call: Call, choice: Choice, warmup: bool = False) -> Any:
-        """Through Triton, with the config's own hook."""
+        """By the compiler's slower way, with the config's own hook."""
         if choice.config.pre_hook:
             choice.config.pre_hook({**call.named, **call.kwargs, "grid": call.grid, **choice.kwargs})
         compiled = self.live.wrapped.run(

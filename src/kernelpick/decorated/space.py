@@ -21,7 +21,7 @@ from kernelpick.variants.fields import Field, FieldType
 from kernelpick.variants.matcher import ExprMatcher, Matcher
 from kernelpick.variants.problem import Problem, Signature
 from kernelpick.variants.target import Target
-from kernelpick.variants.template import Template, Variant, resolve_space
+from kernelpick.variants.template import Source, Template, Variant, resolve_space
 from kernelpick.variants.workload import Workload
 
 CONFIG_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
@@ -61,6 +61,7 @@ class Space:
         template_id: UUID | None = None,
         batch: Collection[str] = (),
         changes_sum_order: Collection[str] = (),
+        kind: str = "triton",
     ) -> None:
         """Fields take their types from their values. One that some entries lack is null there."""
         name, params = name_of(function), list(inspect.signature(function).parameters)
@@ -92,11 +93,12 @@ class Space:
         }
         scope = Scope(CONTEXT).with_prefix("kernel", fields).with_prefix("problem", symbols)
         place = Place(Path(function.__code__.co_filename), f"{function.__name__}.constraints")
-        rules = [scope.read(source, place / index) for index, source in enumerate(constraints)]
+        rules = [scope.read(text, place / index) for index, text in enumerate(constraints)]
         matchers = [rule for rule in rules if any(ref.startswith("problem.") for ref in rule.refs)]
         identity = template_id or uuid5(NAMESPACE_URL, name)
         fixed = tuple(rule for rule in rules if rule not in matchers)
-        template = Template(identity, function.__name__, fields, blocks, {}, constraints=fixed)
+        source = Source(kind, place.file.parent, place.file, function.__name__)
+        template = Template(identity, function.__name__, fields, blocks, {None: source}, constraints=fixed)
         pack = Pack(
             name, (template,), tuple(ExprMatcher(str(rule), rule) for rule in matchers), _CallersDispatch()
         )
@@ -157,8 +159,8 @@ def name_of(function: Any) -> str:
     return f"{module}:{function.__qualname__}"
 
 
-def check_fields(function: Any, names: Iterable[str]) -> None:
-    known = [*inspect.signature(function).parameters, *OPTIONS]
+def check_fields(function: Any, names: Iterable[str], options: Sequence[str]) -> None:
+    known = [*inspect.signature(function).parameters, *options]
     for name in names:
         if name not in known:
             raise InputError(
