@@ -1,0 +1,1 @@
+"""RMSNorm for AMD GPUs, in FlyDSL."""
