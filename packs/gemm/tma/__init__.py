@@ -1,0 +1,1 @@
+"""GEMM kernels for sm_90 that load by TMA."""

@@ -1,0 +1,140 @@
+"""The GEMM engine's TMA packs. Launches run on an sm_90 GPU, or else in Triton's interpreter."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+import triton
+from torch.nn import functional
+
+import kernelpick as kp
+from kernelpick.heuristics.selector import Wishes
+from kernelpick.jit.device import device_of
+from kernelpick.variants.target import find_target
+
+GEMM = kp.engine("gemm")
+PACKS = ("gemm_tma", "gemm_persistent")
+
+
+@pytest.fixture
+def normal(device):
+    if device_of(device).target.arch != "sm_90":
+        pytest.skip("needs sm_90")
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator).to(device, torch.float16)
+
+
+def knobs(pack, block_m, block_n, split_k=1):
+    return {"pack": pack, "block_m": block_m, "block_n": block_n, "split_k": split_k}
+
+
+def check(wanted, x, weight, bias):
+    """The output lies within a larger tensor, so that a stray store shows."""
+    m, n = len(x), len(weight)
+    frame = x.new_full((m + 2, -(-n // 8) * 8 + 16), torch.nan)
+    out = frame[1:-1, 8 : 8 + n]
+    GEMM.plan(x, weight, bias, out, knobs=wanted)(x, weight, bias, out)
+    exact = functional.linear(x.float(), weight.float(), None if bias is None else bias.float())
+    assert (out - exact).abs().max() <= 2 * (functional.linear(x, weight, bias) - exact).abs().max() + 1e-4
+    assert frame.isnan().sum() == frame.numel() - m * n
+
+
+@pytest.mark.parametrize(
+    ("wanted", "m", "n", "k"),
+    [
+        (knobs("gemm_tma", 48, 64), 83, 72, 136),
+        (knobs("gemm_tma", 128, 160), 131, 296, 72),
+        (knobs("gemm_tma", 192, 128, 3), 131, 40, 264),
+        (knobs("gemm_persistent", 128, 256), 1, 392, 8),
+        (knobs("gemm_persistent", 128, 192), 131, 328, 72),
+        (knobs("gemm_persistent", 144, 256), 281, 8, 72),
+    ],
+)
+def test_ragged_sizes_with_a_bias(normal, wanted, m, n, k):
+    check(wanted, normal(m, k), normal(n, k), normal(2 * n)[::2])
+
+
+@pytest.mark.parametrize("split_k", [1, 2])
+@pytest.mark.parametrize("n", [1, 37])
+def test_any_n_and_k_within_padded_rows(normal, n, split_k):
+    check(knobs("gemm_tma", 16, 64, split_k), normal(5, 264)[:, :259], normal(n, 272)[:, :259], None)
+
+
+def test_a_persistent_program_takes_several_tiles(normal):
+    check(knobs("gemm_persistent", 96, 128), normal(2200, 72), normal(648, 72), None)
+
+
+def test_tiles_have_a_rest_only_on_their_right_edge():
+    variants = [each.metadata for each in GEMM.variants("h100") if each.metadata["swap"] is not None]
+    assert variants
+    for each in variants:
+        left, right = (each["block_n"], each["block_m"])[:: 1 if each["swap"] else -1]
+        assert left in (64, 128, 256)
+        assert right.bit_count() <= 2
+        assert (each["store_block"] or 0) <= right
+
+
+@pytest.mark.parametrize("pack", PACKS)
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda t: t.T.contiguous().T,
+        lambda t: functional.pad(t, (0, 4))[:, :-4],
+        lambda t: functional.pad(t.flatten(), (4, 0))[4:].view(t.shape),
+        lambda t: t[:1].expand(t.shape),
+    ],
+    ids=["transposed", "odd rows", "misaligned", "expanded"],
+)
+def test_operands_that_tma_cannot_address_are_refused(normal, pack, view):
+    plain = normal(16, 64)
+    for operands in [(view(plain), plain), (plain, view(plain))]:
+        with pytest.raises(kp.NoVariantError, match="TMA needs x and weight"):
+            GEMM.pick(*operands, knobs={"pack": pack})
+
+
+@pytest.mark.parametrize(
+    ("pack", "sizes", "rule"),
+    [
+        ("gemm_tma", (8, 8, 0), "TMA needs"),
+        ("gemm_tma", (2**31, 8, 8), "TMA needs sizes"),
+        ("gemm_persistent", (2**21, 2**21, 8), "TMA needs sizes"),
+        ("gemm_persistent", (8, 12, 8), "TMA needs an output"),
+    ],
+)
+def test_sizes_that_tma_cannot_address_are_refused(pack, sizes, rule):
+    problem = dict(zip("mnk", sizes, strict=True))
+    with pytest.raises(kp.NoVariantError, match=rule):
+        GEMM.pick(**problem, dtype="bf16", target="h100", knobs={"pack": pack})
+
+
+@pytest.mark.parametrize("pack", PACKS)
+def test_batch_invariance_never_holds_a_kernel_that_some_layout_rules_out(pack):
+    with pytest.raises(kp.NoVariantError, match="for every batch size"):
+        GEMM.pick(m=8, n=64, k=64, dtype="bf16", target="h100", knobs={"pack": pack}, batch_invariant=True)
+
+
+def compiled(wanted, folder):
+    """Each launch's binary and its machine code."""
+    problem = GEMM._spec.signature.problem({"m": 300, "n": 4096, "k": 4096, "dtype": "bf16", "bias": True})
+    build = GEMM._build(problem, find_target("h100"), Wishes(knobs=wanted))
+    assert not build.passed_over
+    for each in build.binaries:
+        (folder / "cubin").write_bytes(each.binary.code)
+        command = [triton.knobs.nvidia.nvdisasm.path, "-c", folder / "cubin"]
+        yield each.binary, subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("wanted", [knobs("gemm_persistent", 128, 192), knobs("gemm_tma", 192, 128, 2)])
+def test_matrix_instructions_overlap_each_other_and_the_loads(wanted, tmp_path):
+    binary, code = next(compiled(wanted, tmp_path))
+    assert not binary.spills
+    assert code[: code.index("HGMMA")].count("UTMALDG") >= 3 * 3  # three steps ahead
+    # All eight of a step are issued before a wait, which leaves both of its groups running.
+    assert re.findall(r"HGMMA|gsb0, 0x\d", code)[:9] == [*["HGMMA"] * 8, "gsb0, 0x2"]
+
+
+def test_the_early_sum_waits_for_the_splits_before_it_reads(tmp_path):
+    (_, split), (_, total) = compiled(knobs("gemm_tma", 192, 128, 2), tmp_path)
+    assert "PREEXIT" in split
+    assert re.findall(r"ACQBULK|LDG|STG", total)[:2] == ["ACQBULK", "LDG"]
