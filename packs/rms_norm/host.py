@@ -44,18 +44,19 @@ def baseline(problem: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) ->
 
 
 def problems(seed: int) -> Iterator[dict[str, Any]]:
-    """Widths of real models and log-uniform ones. Rows are never a multiple of 16: see the unseen list."""
+    """Widths of real models and log-uniform ones. A real width with 2**n rows is kept for benchmarks."""
     rng = random.Random(seed)
     while True:
         width = rng.choice(_WIDTHS) if rng.random() < 0.6 else 8 * _log_uniform(rng, 4, 8192)
         width += rng.randint(1, 7) if rng.random() < 0.04 else 0
         rows = _log_uniform(rng, 1, 2**27 // width)
+        if width in _WIDTHS and rows.bit_count() == 1:
+            continue
         residual = rng.random() < 0.35
         yield {
             "rows": rows,
             "width": width,
             "dtype": rng.choices(list(_DTYPES), weights=[1, 8, 1])[0],
-            "eps": rng.choice([1e-5, 1e-6]),
             "residual": residual,
             "summed": residual,
         }

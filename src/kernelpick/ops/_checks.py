@@ -29,3 +29,10 @@ def shape_of(name: str, tensor: Any, *axes: str) -> torch.Size:
     if len(shape) != len(axes):
         raise InputError(f"{name} has shape {list(shape)}; it must be [{', '.join(axes)}]")
     return shape
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+        raise InputError(f"{name} must be a Python int, not {type(value).__name__}")
+    if value < least:
+        raise InputError(f"{name} is {value}; it must be at least {least}")

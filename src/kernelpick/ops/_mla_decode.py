@@ -1,0 +1,68 @@
+"""`mla_decode`, which is forward only."""
+
+import torch
+
+from kernelpick.ops._checks import refuse_gradients, shape_of
+from kernelpick.ops._paging import coarse, expected_length
+from kernelpick.registry import engine
+from kernelpick.variants.errors import InputError
+
+ROTARY = 64
+SIZES = (512 + ROTARY, 256 + ROTARY)
+
+
+def mla_decode(
+    q: torch.Tensor,
+    kv_cache: torch.Tensor,
+    block_table: torch.Tensor,
+    seqlens_k: torch.Tensor,
+    *,
+    max_seqlen_k: int,
+    typical_seqlen_k: int | None = None,
+    scale: float | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Multi-head latent attention of one query a sequence over a paged cache, in fp16 or bf16.
+
+    `q` is [batch, heads, latent + 64] and `kv_cache` is [pages, page_size, latent + 64], where latent is 512
+    or 256. A row of the cache is every head's key, and its first `latent` elements are also their value, so
+    the result is [batch, heads, latent]. Sequence s has `seqlens_k[s]` keys, in the pages that
+    `block_table[s]` lists; both are int32. A sequence with no keys gives zeros. `scale` is
+    `(latent + 64) ** -0.5` by default, which is not what most models use.
+
+    Only the device reads the lengths, so a captured graph replays at any up to `max_seqlen_k`. The variant is
+    picked for `typical_seqlen_k`, or else for that bound.
+    """
+    refuse_gradients("mla_decode", q=q, kv_cache=kv_cache, out=out)
+    batch, heads, size = shape_of("q", q, "batch", "heads", "latent + 64")
+    page_size = shape_of("kv_cache", kv_cache, "pages", "page_size", "latent + 64")[1]
+    width = shape_of("block_table", block_table, "batch", "pages of a sequence")[1]
+    shape_of("seqlens_k", seqlens_k, "batch")
+    if size not in SIZES:
+        raise InputError(f"q's heads have {size} elements; they must have 512 + 64 or 256 + 64")
+    length = expected_length(width, page_size, max_seqlen_k, typical_seqlen_k)
+    if out is None:
+        out = q.new_empty(batch, heads, size - ROTARY)
+    run = _opaque if torch.compiler.is_compiling() else _decode
+    run(q, kv_cache, block_table, seqlens_k, out, length, scale)
+    return out
+
+
+def _decode(
+    q: torch.Tensor,
+    kv_cache: torch.Tensor,
+    block_table: torch.Tensor,
+    seqlens_k: torch.Tensor,
+    out: torch.Tensor,
+    length: int,
+    scale: float | None,
+) -> None:
+    engine("mla_decode")(
+        q, kv_cache, block_table, seqlens_k, out,
+        seqlen_k=coarse(length), latent=q.shape[2] - ROTARY, scale=scale,
+        pages=kv_cache.shape[0], table_width=block_table.shape[1],
+    )  # fmt: skip
+
+
+# torch.compile cannot see into this, so each call of a graph gets its own pick. Eager calls go round it.
+_opaque = torch.library.custom_op("kernelpick::mla_decode", _decode, mutates_args=("out",))
