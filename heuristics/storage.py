@@ -87,6 +87,12 @@ def role_id(engine_id: str | None, role: str, arch: str) -> str:
     return str(uuid5(UUID(engine_id) if engine_id else UUID(int=0), f"{role}/{arch}"))
 
 
+def features_hash(signature: object, encoding: Mapping[str, object] | None = None) -> str:
+    """hipDNN's digest of a model's features, in their JSON form, and of its categories' numbers."""
+    text = _compact(signature) + (b"|" + _compact(encoding) if encoding else b"")
+    return "sha256:" + hashlib.sha256(text).hexdigest()[:16]
+
+
 def _encode(model: Model) -> dict[str, bytes]:
     ranker, arch = model.ranker, model.target.arch
     arrays: dict[str, Any] = {name: getattr(ranker, name) for name in _INPUT_ARRAYS}
@@ -106,10 +112,9 @@ def _encode(model: Model) -> dict[str, bytes]:
         )
 
     signature = [feature.to_json() for feature in ranker.features]
-    features_hash = _digest(_RANKER, _compact(signature))[: len("sha256:") + 16]
     files[_FILTER] = heuristic(FILTER_ROLE, "table", SHORTLIST)
     files[_RANKER] = heuristic(
-        RANKER_ROLE, "mlp_data", WEIGHTS, features_hash=features_hash, features_signature=signature
+        RANKER_ROLE, "mlp_data", WEIGHTS, features_hash=features_hash(signature), features_signature=signature
     )
     index = {
         "format": FORMAT,

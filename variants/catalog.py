@@ -15,6 +15,7 @@ from kernelpick.variants.expr import Column, Env, Expr, Value, as_mask, evaluate
 from kernelpick.variants.template import TEMPLATE, Template, Variant
 
 MAX_POINTS = 20_000_000
+MAX_VALUES = 400_000_000  # points times fields; each takes four bytes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,10 +28,11 @@ class Catalog(Sequence[Variant]):
     def expand(cls, templates: Sequence[Template], context: Env) -> Catalog:
         """Every variant of the templates. `context` holds the target's facts, or is empty."""
         points = sum(template.points for template in templates)
-        if points > MAX_POINTS:
+        most = min(MAX_POINTS, MAX_VALUES // max(len(templates[0].fields), 1))
+        if points > most:
             largest = max(templates, key=lambda template: template.points)
             raise InputError(
-                f"cannot list {points:,} variants (the limit is {MAX_POINTS:,}); the template "
+                f"cannot list {points:,} variants (the limit is {most:,}); the template "
                 f"{largest.name!r} has {largest.points:,}. Shorten its enums, or use grid_variants"
             )
         coder = _Coder(templates)

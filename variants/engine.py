@@ -85,7 +85,9 @@ class EngineSpec:
         if TEMPLATE in metadata:
             found = self._by_template.get(str(metadata.pop(TEMPLATE)))
             return found[0].find(metadata, context) if found else None
-        return next(filter(None, (template.find(metadata, context) for template in self.templates)), None)
+        packs = sorted(self.packs, key=lambda pack: pack.runs != "always")
+        points = (template.find(metadata, context) for pack in packs for template in pack.templates)
+        return next(filter(None, points), None)
 
     def schedule(self, variant: Variant, problem: Problem, context: Env) -> Schedule:
         _, pack = self._by_template[str(variant.template.id)]

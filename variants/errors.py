@@ -32,10 +32,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"choose from {', '.join(choices)}" if choices else "there is nothing to choose from"
 
 
-def closest(name: str, known: Iterable[str]) -> str | None:
+def closest(name: str, known: Iterable[str], likeness: float = 0.6) -> str | None:
     """The known name that this is likely a misspelling of."""
     spellings = {each.lower(): each for each in sorted(known)}
-    close = difflib.get_close_matches(name[:200].lower(), spellings, n=1)
+    close = difflib.get_close_matches(name[:200].lower(), spellings, 1, likeness)
     return spellings[close[0]] if close else None
 
 

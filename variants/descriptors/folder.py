@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -29,24 +29,24 @@ class Found(Generic[D]):
 class Folder:
     """With a list of `findings`, faults are gathered there, and a faulty file is left out."""
 
-    def __init__(self, root: Path, findings: list[Finding] | None = None) -> None:
+    def __init__(
+        self, root: Path, findings: list[Finding] | None = None, files: Iterable[Path] | None = None
+    ) -> None:
         if not root.is_dir():
             raise InputError(f"{root} is not a folder")
         self.root = root
         self.files = 0
         self.heuristics: list[Place] = []  # the UHD files, not yet read
-        self.in_faulty_files: set[UUID] = set()  # every id that they mention
+        self.asked_by_faulty_files: set[UUID] = set()
         self._of_faulty_files: set[UUID] = set()
         self._found: dict[type, dict[UUID, list[Found[Any]]]] = {schema: {} for schema in SCHEMAS.values()}
         self._real_root, self._paths = root.resolve(), dict[tuple[Path, str], Path]()
-        for parent, folders, names in os.walk(root):
-            folders[:] = sorted(name for name in folders if not name.startswith("."))
-            for name in sorted(names):
-                if match := _NAME.fullmatch(name):
-                    self._read(match[1], Place(Path(parent, name), "", findings))
-                elif _MISNAMED.fullmatch(name):
-                    message = "is not read; a descriptor's name is like NAME.ukd.json, ending in lower case"
-                    Place(Path(parent, name), "", findings).report(message, "note")
+        for file in _walk(root) if files is None else files:
+            if suffix := type_of(file):
+                self._read(suffix, Place(file, "", findings))
+            elif _MISNAMED.fullmatch(file.name):
+                message = "is not read; a descriptor's name is like NAME.ukd.json, ending in lower case"
+                Place(file, "", findings).report(message, "note")
 
     def all(self, schema: type[D]) -> list[Found[D]]:
         return [found for copies in self._found[schema].values() for found in copies]
@@ -85,9 +85,7 @@ class Folder:
             self._add(Found(descriptor, place))
             return
         for own, each in _ID.findall(text or ""):
-            self.in_faulty_files.add(UUID(each))
-            if own:
-                self._of_faulty_files.add(UUID(each))
+            (self._of_faulty_files if own else self.asked_by_faulty_files).add(UUID(each))
 
     def _add(self, found: Found[Any]) -> None:
         """As in hipDNN, an exact copy counts once, and packs and kernels may share an id across archs."""
@@ -106,6 +104,23 @@ class Folder:
         alike = [each for each in ids if each[:8] == str(wanted)[:8] or each[-8:] == str(wanted)[-8:]]
         meant = closest(str(wanted), alike)
         return f"; did you mean {meant!r}, of {ids[meant].place.file.name}?" if meant else ""
+
+
+def type_of(file: Path) -> str | None:
+    """Such as "ukd", if the file is named as a descriptor."""
+    match = _NAME.fullmatch(file.name)
+    return match[1] if match else None
+
+
+def descriptor_files(root: Path) -> Iterator[Path]:
+    return filter(type_of, _walk(root))
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    """Hidden folders and links to folders are not entered."""
+    for parent, folders, names in os.walk(root):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (Path(parent, name) for name in sorted(names) if ".json" in name.lower())
 
 
 def _arch(found: Found[Any]) -> list[str]:

@@ -26,7 +26,8 @@ def bind(
     if match is None or match.nodes is None:
         if match:
             need(place / "native", f"the C++ graph matcher {match.native}")
-        return declared, Scope(left_to_hipdnn=lambda name, _: name.partition(".")[0] not in NAMESPACES)
+        checked = {"kernel", "device", *(["problem"] if declared.symbols else [])}
+        return declared, Scope(left_to_hipdnn=lambda name, _: name.partition(".")[0] not in checked)
     nodes = match.nodes
     if len(nodes) > 1:
         need(place / "nodes", f"the graph of {len(nodes)} nodes ({', '.join(node.id for node in nodes)})")

@@ -1,0 +1,83 @@
+"""The `validate` command."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kernelpick.cli.common import JsonOption, print_json
+from kernelpick.variants.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from kernelpick.validation import Report
+
+MOST_SHOWN = 40  # of the things that need hipDNN, of which a large pack has thousands
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(validate)
+
+
+def validate(
+    paths: Annotated[
+        list[str], typer.Argument(metavar="PATH...", help="Folders, descriptor files, or engines' names.")
+    ],
+    as_json: JsonOption = False,
+) -> None:
+    """Check descriptors and their wiring, and report every fault. No kernel's code is run."""
+    from kernelpick import validation
+
+    found = [path for each in paths for path in _locate(each)]
+    report = sum(map(validation.validate, dict.fromkeys(found)), validation.Report())
+    faults = report.of_kind("fault")
+    if as_json:
+        print_json(report.to_json())
+    else:
+        _print(report)
+    if faults:
+        raise typer.Exit(2)
+
+
+def _locate(name: str) -> list[Path]:
+    if os.path.exists(name):  # noqa: PTH110 (Path.exists raises for a long name)
+        return [Path(name)]
+    from kernelpick import registry
+
+    shipped, registered = registry.shipped(), registry.registered()
+    if folder := shipped.get(name.removeprefix("kernelpick:")):
+        return [folder]
+    claims = [each for each in registered if name in each.names]
+    for each in (each for each in claims if each.folder is None):
+        raise InputError(f"{each.origin} is broken: {each.fault}")
+    if not claims:
+        hint = suggest(name, [*shipped, *(each.label for each in registered)])
+        raise InputError(
+            f"{name!r} is neither a path nor an engine; {'check it' if os.sep in name else hint}"
+        )
+    return [each.folder for each in claims if each.folder]
+
+
+def _print(report: Report) -> None:
+    for note in report.of_kind("note"):
+        print(f"note: {note}")
+    needs = report.of_kind("needs_hipdnn")
+    for need in needs[:MOST_SHOWN]:
+        print(f"not runnable here: {need}")
+    if len(needs) > MOST_SHOWN:
+        print(f"not runnable here: {len(needs) - MOST_SHOWN:,} more, which --json lists")
+    if faults := report.of_kind("fault"):
+        print(*(f"error: {fault}" for fault in faults), sep="\n", file=sys.stderr)
+        return
+    for engine in report.engines:
+        sizes = [_count(engine.packs, "pack"), _count(engine.templates, "template")]
+        sizes += [] if engine.variants is None else [_count(engine.variants, "variant")]
+        print(f"{engine.name}: {', '.join(sizes)}{'' if engine.runnable else '; only hipDNN can run it'}")
+    print(f"No faults in {_count(report.files, 'descriptor')}{'' if report.engines else ', and no engine'}.")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

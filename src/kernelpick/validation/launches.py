@@ -1,0 +1,76 @@
+"""Checking that every kernel exists, and that its launches fill its parameters."""
+
+import os
+from collections.abc import Mapping
+
+from kernelpick.validation.signatures import Kernel, Reader
+from kernelpick.variants.descriptors.files import Place
+from kernelpick.variants.descriptors.hipdnn.dispatch import DeclarativeDispatch
+from kernelpick.variants.descriptors.kernels import COMPILED_KINDS
+from kernelpick.variants.dispatch import ExprDispatch, LaunchFormula, TilesFormula
+from kernelpick.variants.engine import EngineSpec
+from kernelpick.variants.errors import closest, listing, suggest
+from kernelpick.variants.template import Source
+
+# The full list depends on the compiler's version and the arch, so only a near miss of these is a fault.
+_OPTIONS = ("num_warps", "num_stages", "num_ctas", "waves_per_eu", "matrix_instr_nonkdim", "kpack", "maxnreg")
+_NEAR = 0.8
+
+
+def check_kernels(engine: EngineSpec, places: Mapping[object, Place], ued: Place) -> None:
+    reader = Reader(engine.folder)
+    if engine.host:
+        with (ued / "host").blamed():
+            reader.module(engine.host)
+    absent = []
+    for pack in engine.packs:
+        checked = set()
+        for name, source in (item for template in pack.templates for item in template.sources.items()):
+            if source.kind not in COMPILED_KINDS:
+                absent += [] if os.path.exists(source.path) else [source.path.name]  # noqa: PTH110
+            elif (key := (name, source.kind, source.path, source.entry)) not in checked:
+                checked.add(key)
+                kernel = reader.kernel(source, places[source])
+                if kernel and isinstance(pack.dispatch, ExprDispatch):
+                    _check_dispatch(pack.dispatch, places[pack.dispatch], name, source, kernel)
+    if absent:
+        ued.report(
+            f"hipDNN will need these files, which are absent: {listing(dict.fromkeys(absent))}", "note"
+        )
+
+
+def _check_dispatch(
+    dispatch: ExprDispatch, udd: Place, name: str | None, source: Source, kernel: Kernel
+) -> None:
+    for index, launch in enumerate(dispatch.launches):
+        if name not in (None, launch.name):
+            continue
+        if isinstance(dispatch, DeclarativeDispatch):
+            place, fix = udd / "args_signature", "add an argument of that name"
+            given = {arg: place / position / "name" for position, arg in enumerate(launch.args)}
+        else:
+            place, fix = udd / "launches" / index, "add it to 'args' or 'constants'"
+            given = _arguments(launch, place)
+        where = f"{source.path.name}:{source.entry}"
+        unfilled = [each for each in kernel.required if each not in given]
+        for extra in (each for each in given if each not in kernel.params):
+            meant = closest(extra, unfilled)
+            given[extra].report(
+                f"{where} has no parameter {extra!r}; {suggest(extra, [meant] if meant else kernel.params)}"
+            )
+            unfilled = [each for each in unfilled if each != meant]
+        for each in unfilled:
+            if kernel.opaque:
+                place.report(f"only a decorator of {where} can fill its parameter {each!r}", "note")
+            else:
+                place.report(f"nothing fills the parameter {each!r} of {where}; {fix}")
+        for option in launch.options:
+            if option not in _OPTIONS and (meant := closest(option, _OPTIONS, _NEAR)):
+                (place / "options" / option).report(f"unknown option {option!r}; did you mean {meant!r}?")
+
+
+def _arguments(launch: LaunchFormula, place: Place) -> dict[str, Place]:
+    return {
+        name: place / ("tensor_descriptors" if isinstance(arg, TilesFormula) else "args") / name
+        for name, arg in launch.args.items()
+    } | {name: place / "constants" / name for name in launch.constants}
