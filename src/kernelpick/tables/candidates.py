@@ -12,7 +12,7 @@ from kernelpick.heuristics.model import Model
 from kernelpick.heuristics.ranking import rank_rows
 from kernelpick.heuristics.timings import Timings
 from kernelpick.tables.files import read_table
-from kernelpick.tables.schema import schema_of
+from kernelpick.tables.schema import schema_of, words_of
 from kernelpick.tables.table import Table
 from kernelpick.tables.values import distinct
 
@@ -30,10 +30,14 @@ class Picked(NamedTuple):
 
 def pick_rows(model: Model, path: Path) -> Picked:
     """The chosen row of each problem, in order of first appearance. Only the model's own columns are read."""
-    schema = schema_of(model)
+    schema, words = schema_of(model), words_of(model)
     table = read_table(path, [*schema.problem, *schema.variant])
-    problems, problem_of = distinct(table, list(schema.problem), may_be_empty=False, like=schema.problem)
-    variants, variant_of = distinct(table, list(schema.variant), may_be_empty=True, like=schema.variant)
+    problems, problem_of = distinct(
+        table, list(schema.problem), may_be_empty=False, like=schema.problem, words=words
+    )
+    variants, variant_of = distinct(
+        table, list(schema.variant), may_be_empty=True, like=schema.variant, words=words
+    )
     # A repeated row is one candidate.
     rows = np.sort(np.unique(problem_of * len(variants) + variant_of, return_index=True)[1])
     offered = Timings(

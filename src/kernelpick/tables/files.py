@@ -120,4 +120,6 @@ def _typed_table(path: Path, names: list[str], columns: list[list[str]], count: 
 
 
 def _text(value: object) -> str:
+    if isinstance(value, bytes):  # some Parquet writers do not mark their strings as text
+        return value.decode(errors="backslashreplace")
     return "" if value is None else str(value)

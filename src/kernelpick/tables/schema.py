@@ -1,6 +1,7 @@
 """The columns that a model was fitted on."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from kernelpick.heuristics.model import Model
@@ -15,9 +16,21 @@ class Schema(NamedTuple):
 
 
 def schema_of(model: Model) -> Schema:
+    return Schema(*map(_samples, _values(model)))
+
+
+def words_of(model: Model) -> dict[str, set[str]]:
+    """The strings that the model knows in each column."""
+    words: dict[str, set[str]] = {}
+    for name, value in chain(*_values(model)):
+        if isinstance(value, str):
+            words.setdefault(name, set()).add(value)
+    return words
+
+
+def _values(model: Model) -> tuple[Iterator[tuple[str, Value]], Iterator[tuple[str, Value]]]:
     problem = ((name.removeprefix("problem."), value) for name, value in _compared(model.in_range))
-    variant = (item for each in (*model.shortlist, *model.rejected) for item in each.items())
-    return Schema(_samples(problem), _samples(variant))
+    return problem, (item for each in (*model.shortlist, *model.rejected) for item in each.items())
 
 
 def _samples(items: Iterator[tuple[str, Value]]) -> dict[str, Value]:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,11 +31,12 @@ def read_timings(
     facts: Sequence[str] = (),
     *,
     like: Mapping[str, Value] | None = None,
+    words: Mapping[str, Collection[str]] | None = None,
 ) -> Timings:
     """A row is one run. Failed runs are left out and counted in a warning.
 
     Columns take the names given here, whatever their letter case in the file. `like` has a sample value for
-    columns whose type a model has already fixed.
+    columns whose type a model has already fixed, and `words` the strings that it knows in each.
     """
     table = read_table(Path(path), [*problem, *variant, time, *facts])
     _check_roles(table, {"problem": problem, "variant": variant, "time": [time], "facts": facts})
@@ -47,8 +48,10 @@ def read_timings(
 
     kept = timed | wrong
     rows = table.take(kept)
-    problems, problem_of = distinct(rows, problem, may_be_empty=False, decimal=decimal, like=like)
-    variants, variant_of = distinct(rows, variant, may_be_empty=True, decimal=decimal, like=like)
+    problems, problem_of = distinct(
+        rows, problem, may_be_empty=False, decimal=decimal, like=like, words=words
+    )
+    variants, variant_of = distinct(rows, variant, may_be_empty=True, decimal=decimal, like=like, words=words)
     timings = Timings(
         problems=problems,
         variants=variants,

@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kernelpick.tables.numbers import MISSING, Numbers
 from kernelpick.tables.table import Cells, Table
+from kernelpick.variants.dtypes import dtype_name
 from kernelpick.variants.errors import InputError, KernelpickWarning
 from kernelpick.variants.expr import Value
 from kernelpick.variants.fields import Field
@@ -64,14 +65,19 @@ def distinct(
     may_be_empty: bool,
     decimal: str | None = None,
     like: Mapping[str, Value] | None = None,
+    words: Mapping[str, Collection[str]] | None = None,
 ) -> tuple[pd.DataFrame, NDArray[np.intp]]:
-    """The distinct rows of these columns, in order of first appearance, and each row's place among them."""
+    """The distinct rows of these columns, in order of first appearance, and each row's place among them.
+
+    `words` has those that a model knows in each column, which are then matched in any letter case.
+    """
     places = np.zeros(len(table.lines), dtype=np.intp)
     columns = {}
     for name in names:
         cells = table.column(table.place(name))
         values = read_values(cells, decimal, (like or {}).get(name))
         _check_gaps(cells, values, may_be_empty)
+        values = _spelt_alike(cells, values, (words or {}).get(name, ()))
         numbered: dict[Value, int] = {}
         codes = np.array([numbered.setdefault(value, len(numbered)) for value in values])[cells.codes]
         places = pd.factorize(places * len(numbered) + codes)[0]
@@ -81,6 +87,23 @@ def distinct(
         name: as_series([values[c] for c in codes[firsts]]) for name, (values, codes) in columns.items()
     }
     return pd.DataFrame(series), places
+
+
+def _spelt_alike(cells: Cells, values: list[Value], known: Collection[str]) -> list[Value]:
+    """`BF16` and `bfloat16` become a model's `bf16`. With no model, two spellings give a warning."""
+    theirs: dict[str, list[str]] = {}
+    for word in known:
+        theirs.setdefault(dtype_name(word), []).append(word)
+    result, firsts = list(values), dict[str, str]()
+    for code, value in enumerate(values):
+        if isinstance(value, str) and value not in known:
+            key = dtype_name(value)
+            if len(theirs.get(key, ())) == 1:
+                result[code] = theirs[key][0]
+            elif firsts.setdefault(key, value) != value:
+                doubt = f", and an earlier row has {firsts[key]!r}; they count as two values"
+                warnings.warn(str(cells.fault(code, doubt)), KernelpickWarning, stacklevel=2)
+    return result
 
 
 def as_series(values: list[Value]) -> "pd.Series":
