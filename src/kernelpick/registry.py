@@ -76,10 +76,10 @@ def _open(name: str | os.PathLike[str]) -> Engine:
             if not (name and os.path.exists(name)):  # noqa: PTH110 (Path.exists raises for a long name)
                 raise unknown.worded() from None
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
-    if os.path.isfile(path):  # noqa: PTH113
-        raise InputError(f"{path} is a file; name the folder that holds the engine's descriptors")
-    if not os.path.isdir(path):  # noqa: PTH112
+    if not os.path.exists(path):  # noqa: PTH110
         raise InputError(f"{str(name)!r} is neither an engine nor a folder; check the path")
+    if not (path.is_dir() or path.match(_UED)):
+        raise InputError(f"{path} is a file; name the folder that holds the engine's descriptors")
     return Engine(load_engine(path))
 
 

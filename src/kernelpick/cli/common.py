@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from kernelpick.variants.target import Target
 
 EngineArgument = Annotated[
-    str, typer.Argument(metavar="ENGINE", help="A shipped engine's name, or a folder of descriptors.")
+    str, typer.Argument(metavar="ENGINE", help="An engine's name, or a folder of descriptors.")
 ]
 TargetOption = Annotated[
     str | None,
@@ -58,13 +58,18 @@ def make_folder(path: Path) -> None:
         raise InputError(f"cannot make the folder {path}: {error.strerror}") from None
 
 
+def printable(text: str) -> str:
+    """One line, with no code that a terminal would act on. Names from users' files may hold anything."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Plain text, never wrapped or cut, so that it survives a pipe."""
-    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    lines = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))

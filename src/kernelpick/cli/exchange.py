@@ -15,6 +15,7 @@ from kernelpick.cli.common import (
     TargetOption,
     print_json,
     print_table,
+    printable,
     read_pairs,
     resolve_target,
 )
@@ -37,8 +38,8 @@ def new(
     from kernelpick.exchange.scaffold import write_starter
 
     name = write_starter(folder, name)
-    path = shlex.quote(str(folder) if folder.is_absolute() else f"./{folder}")
-    print(f"Wrote the engine {name} to {folder}. Try:\n")
+    path = printable(shlex.quote(str(folder) if folder.is_absolute() else f"./{folder}"))
+    print(f"Wrote the engine {name}. Try:\n")
     print(f"  kernelpick validate {path}")
     print(f"  kernelpick explain {path} --target gfx942 -p n=1000000,dtype=fp16")
     print(f"  kernelpick sweep {path} --budget 1m")
