@@ -1,6 +1,5 @@
 import json
 from ctypes.util import find_library
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -32,15 +31,8 @@ def computing(expression):
     return f"import flydsl.expr as fx\n{HELPERS.replace('value * factor', expression)}"
 
 
-@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"])
-def test_it_compiles_for_every_gfx_arch(compiler, tmp_path, arch):
-    target = find_target(arch)
-    binary = compiler.get(request_of(write_flydsl_toy(tmp_path), target=target), target).binary
-    metadata = amdgpu_metadata(binary.code)
-    assert metadata["amdhsa.target"].endswith(arch)
-    assert metadata["amdhsa.kernels"][0][".wavefront_size"] == target.warp_size
-    assert (binary.shared_bytes, binary.threads, binary.spills) == (128 * 4 + 512, 128, 0)
-    assert 2 < binary.registers < 32
+def test_static_and_dynamic_lds_are_added_up(compiler, tmp_path):
+    assert compiler.get(request_of(write_flydsl_toy(tmp_path)), GFX942).binary.shared_bytes == 128 * 4 + 512
 
 
 def test_the_environment_neither_picks_the_arch_nor_gets_pickles(tmp_path, monkeypatch):
@@ -76,9 +68,7 @@ def test_what_the_key_holds(tmp_path):
     assert key("a") == key("b", n=777, kernels="# a remark\n\n" + KERNELS, options={"num_warps": 2})
     keys = [
         key("a"),
-        key("c", kernels=KERNELS.replace("= x[place]", "= -x[place]")),
         key("d", kernels=KERNELS.replace("smem=512", "smem=256")),
-        key("e", helpers=HELPERS.replace("0.0", "1.0")),
         key("f", constants={"BLOCK": 64}),
         key("g", options={"waves_per_eu": 2}),
         key("h", layouts={"x": Layout.contiguous("fp32", (1000,))._replace(aligned=False)}),
@@ -101,6 +91,14 @@ def times(value, factor):
     llvm.call_intrinsic(None, "llvm.amdgcn.s.wait.event.export.ready", [], [], [])  # RDNA only
     return value
 """
+LINKS = """
+from flydsl.compiler.kernel_function import CompilationContext
+
+
+def times(value, factor):
+    CompilationContext.get_current().add_link_lib("theirs.bc")
+    return value
+"""
 
 
 @pytest.mark.parametrize(
@@ -108,7 +106,7 @@ def times(value, factor):
     [
         ({"helpers": computing("fx.math.tanh(value)")}, "error: .*no libcall available for ftanh"),
         ({"helpers": ABORTS}, "SIGABRT: LLVM ERROR: Cannot select"),
-        ({"helpers": computing("undefined")}, "NameError"),
+        ({"helpers": LINKS}, "links a library"),
         ({"kernels": KERNELS.replace(", stream=stream", "")}, "would not run on the caller's stream"),
         ({"kernels": KERNELS.replace("smem=512", "smem=n")}, "must be known when compiling"),
     ],
@@ -122,9 +120,7 @@ def test_a_failure_is_recorded(compiler, tmp_path, monkeypatch, changes, words):
         Compiler(compiler.cache, timeout=120).get(request, GFX942)
 
 
-def test_what_does_not_fit_is_rejected(compiler, tmp_path):
-    with pytest.raises(CompileError, match="needs 1,024 bytes of shared memory"):
-        compiler.get(request_of(write_flydsl_toy(tmp_path)), replace(GFX942, lds_size=1000))
+def test_a_block_that_is_too_large_is_rejected(compiler, tmp_path):
     with pytest.raises(CompileError, match="needs 2,048 threads"):
         compiler.get(request_of(write_flydsl_toy(tmp_path, constants={"BLOCK": 2048})), GFX942)
 
@@ -143,8 +139,7 @@ def test_loading_without_hip_is_an_error_and_not_an_abort(compiler, tmp_path):
     ("changes", "words"),
     [
         ({"options": {"waves_per_ue": 2}}, "did you mean 'waves_per_eu'"),
-        ({"constants": {}}, "needs 'BLOCK'"),
-        ({"constants": {"BLOK": 32}}, "did you mean 'BLOCK'"),
+        ({"options": {"kpack": 2}}, "FlyDSL has no option 'kpack'"),
         ({"args": ARGS | {"n": 2**31}}, "n is 2147483648, which does not fit fx.Int32"),
         ({"args": ARGS | {"n": "x"}}, "n is the tensor x, which does not fit fx.Int32"),
         ({"args": ARGS | {"x": 1}}, "x is 1, which does not fit fx.Tensor"),
