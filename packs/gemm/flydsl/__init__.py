@@ -1,0 +1,1 @@
+"""The GEMM on CDNA's matrix cores, in FlyDSL."""
