@@ -87,6 +87,16 @@ def live_target(properties: Any, *, amd: bool) -> Target:
     figures: dict[str, Any] = {fact: getattr(properties, name, 0) for fact, name in reported.items()}
     if amd and base.warp_size == 32:
         figures["cu_count"] *= 2  # RDNA reports workgroup processors
+    # A cut-down part or a partition has fewer units and dies, each as fast as the known product's.
+    share = (figures["cu_count"] or base.cu_count) / base.cu_count
+    dies = max(round(base.xcd_count * min(share, 1)), 1)
+    base = replace(
+        base,
+        peak_flops=base.peak_flops * share,
+        xcd_count=dies,
+        l2_size=base.l2_size // base.xcd_count * dies,
+        lds_per_cu=max(base.lds_per_cu, figures["lds_size"]),
+    )
     return replace(base, **{fact: figure for fact, figure in figures.items() if figure})
 
 
@@ -94,7 +104,7 @@ def _relative(arch: str) -> Target:
     if arch.startswith("sm_"):
         name = "sm_80" if int(arch[3:]) < 90 else "sm_90"
     else:
-        name = "gfx942" if arch.startswith("gfx9") else "gfx1100"
+        name = "gfx942" if arch.startswith("gfx9") else "gfx1100" if arch < "gfx12" else "gfx1201"
     warnings.warn(
         f"{arch} is not a known arch; using the rates of {name} with this device's own limits",
         KernelpickWarning,

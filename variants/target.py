@@ -1,5 +1,6 @@
 """Targets: the facts about a GPU that choosing and compiling need. A target never touches a device."""
 
+import re
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
@@ -70,8 +71,8 @@ TARGETS = {known.arch: known for known in reversed(_PRODUCTS)} | {known.product:
 
 
 def find_target(name: str) -> Target:
-    """The target for an arch (`gfx942`, `gfx942:sramecc+:xnack-`, `sm_90`) or a product (`mi300x`)."""
-    key = name.strip().lower().partition(":")[0]
+    """The target for an arch (`gfx942`, `gfx942:sramecc+:xnack-`, `sm_90a`) or a product (`mi300x`)."""
+    key = re.sub(r"^(sm_\d+)a$", r"\1", name.strip().lower().partition(":")[0])
     if key not in TARGETS:
         archs = ", ".join(sorted({known.arch for known in _PRODUCTS}))
         hint = suggest(key, TARGETS)
