@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import shlex
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +24,7 @@ from kernelpick.cli.common import (
 from kernelpick.variants.errors import InputError, KernelpickError, KernelpickWarning
 
 _FAILURES_SHOWN = 5
+_MANY = 50  # kernels to compile, which is worth a word
 
 
 def register(app: typer.Typer) -> None:
@@ -124,10 +127,8 @@ def export(
     if ".py:" in engine:
         if any((problem, problems, target, top, shortlist, variant, knob, backend)):
             raise InputError(f"{engine} is exported as a template, with nothing compiled; give only -o")
-        return _export_template(engine, out, as_json)
-    from rich.console import Console
-    from rich.progress import Progress
-
+        _export_template(engine, out, as_json)
+        return
     from kernelpick import registry
     from kernelpick.exchange.folders import new_folder
     from kernelpick.exchange.hipdnn import write_export
@@ -142,17 +143,9 @@ def export(
         raise InputError(f"a code object is compiled for a kind of problem; give -p {example} or --problems")
     read = read_problems(problems, spec.signature, given) if problems else [spec.signature.read(given)]
     choice = Choice(_wishes(spec, variant, knob, backend), top, shortlist)
-    console = Console(stderr=True)
     with new_folder(out) as staged:
-        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-            task = bar.add_task("Compiling", total=None)
-            kernels, failures = build_kernels(
-                opened,
-                chosen,
-                read,
-                choice,
-                lambda done, total: bar.update(task, completed=done, total=total),
-            )
+        with _progress() as on_progress:
+            kernels, failures = build_kernels(opened, chosen, read, choice, on_progress)
         reasons = [f"{each} ({each.id}): {reason}" for each, reason in failures.items()]
         if not kernels:
             cause = f"the first is {reasons[0]}" if reasons else "none on the shortlist fits the problems"
@@ -164,13 +157,30 @@ def export(
     if as_json:
         listed = [{"id": ukd["id"], "variant": ukd["provenance"]["variant"]} for ukd in ukds]
         left_out = [{**each.to_json(), "reason": reason} for each, reason in failures.items()]
-        return print_json({"folder": str(out), "arch": chosen.arch, "kernels": listed, "left_out": left_out})
+        print_json({"folder": str(out), "arch": chosen.arch, "kernels": listed, "left_out": left_out})
+        return
     variants = len({each.variant for each in kernels})
     print(f"Wrote {len(ukds):,} kernels of {variants:,} variants for {chosen.arch} to {out}.")
     if failures:
         print(f"Left out {len(failures):,} variants; --json gives every reason.")
     print("hipDNN needs the engine's native graph match", end="")
-    return print(f", and a native dispatch for {native:,} of the kernels." if native else ".")
+    print(f", and a native dispatch for {native:,} of the kernels." if native else ".")
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    def show(done: int, total: int) -> None:
+        if not done and total > _MANY:
+            console.print(f"Compiling {total:,} kernels; --top, --shortlist or --knob would choose fewer.")
+        bar.update(task, completed=done, total=total)
+
+    console = Console(stderr=True, highlight=False)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Compiling", total=None)
+        yield show
 
 
 def _export_template(reference: str, out: Path, as_json: bool) -> None:

@@ -70,10 +70,10 @@ def _promises(found: Sequence[Parameter], formulas: Formulas) -> Iterator[Expr]:
             if each.type[0] in "iu" and each.type != "u1":
                 signed, bits = each.type[0] == "i", min(int(each.type[1:]), 54)
                 yield op("<=", -signed * 2 ** (bits - 1), each.formula, 2 ** (bits - signed) - 1)
+                if each.multiple_of > 1 or not isinstance(each.formula, Ref):  # a quotient may not be whole
+                    yield op("divisible", each.formula, each.multiple_of)
             else:
                 yield op("present", each.formula)
-            if each.multiple_of > 1:
-                yield op("divisible", each.formula, each.multiple_of)
 
 
 def _all_that_is_passed(launch: LaunchFormula, formulas: Formulas) -> Iterator[Expr]:

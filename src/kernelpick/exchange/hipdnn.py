@@ -80,7 +80,7 @@ class _Export:
             "vocabulary": {},
         }
         kinds = {source.kind for source in template.sources.values()}
-        document = {
+        document: dict[str, Any] = {
             "version": "1.1" if len(sources) > 1 else "1.0",
             "id": identity,
             "name": f"{template.name}.{identity[:8]}",
@@ -122,7 +122,9 @@ class _Export:
 def _catalog_keys(engine: EngineSpec, kernels: Sequence[Kernel]) -> tuple[list[Any], dict[str, str]]:
     """Each kernel's metadata, and each field's type. hipDNN has no null, and no two kernels may be equal."""
     rows = [dict(each.variant.metadata) for each in kernels]
-    types = {name: "string" if each.type == "dtype" else each.type for name, each in engine.fields.items()}
+    types: dict[str, str] = {
+        name: "string" if each.type == "dtype" else each.type for name, each in engine.fields.items()
+    }
 
     def add(name: str, kind: str, values: Sequence[Value]) -> None:
         while name in types:

@@ -1,7 +1,9 @@
 """Choosing the variants to export, and compiling them."""
 
+import itertools
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -58,29 +60,35 @@ def build_kernels(
     """The distinct kernels, in the problems' order, and why each of the other chosen variants is left out."""
     if target.vendor != "amd":
         raise InputError(f"hipDNN takes only gfx code objects; for {target.arch}, use `kernelpick compile`")
-    queues = [list(each) for each in _candidates(engine, target, problems, choice)]
-    wanted = [min(len(queue), choice.top or len(queue)) for queue in queues]
-    kernels: dict[object, Kernel] = {}
+    spec, queues = engine._spec, list(_candidates(engine, target, problems, choice))
+    wanted = [choice.top or sys.maxsize] * len(queues)
+    found: list[list[Kernel]] = [[] for _ in queues]
     failures: dict[Variant, str] = {}
     done, pool = 0, ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
         # As at a launch, the next variant takes the place of one that fails.
-        while jobs := [(i, queue.pop(0)) for i, queue in enumerate(queues) for _ in queue[: wanted[i]]]:
-            results = pool.map(lambda job: _build(engine._spec, job[1], problems[job[0]], target), jobs)
+        while jobs := [
+            (place, variant, pool.submit(_builder(spec, variant, problems[place], target)))
+            for place, queue in enumerate(queues)
+            for variant in itertools.islice(queue, wanted[place] - len(found[place]))
+        ]:
             total = done + len(jobs)
-            for (index, variant), result in zip(jobs, results, strict=True):
-                if isinstance(result, str):
-                    failures.setdefault(variant, f"for {problems[index]}, {result}")
-                else:
-                    wanted[index] -= 1
-                    kernels.setdefault((variant, *result.conditions.values()), result)
-                on_progress(done := done + 1, total)
+            for place, variant, job in jobs:
+                on_progress(done, total)
+                try:
+                    found[place].append(job.result())
+                except (CompileError, NotExportableError) as error:
+                    failures.setdefault(variant, f"for {problems[place]}, {error}")
+                done += 1
     except BaseException:
         pool.shutdown(wait=False, cancel_futures=True)
         default_compiler().interrupt()
         raise
     pool.shutdown()
-    return sorted(kernels.values(), key=lambda each: problems.index(each.problem)), failures
+    kernels: dict[object, Kernel] = {}
+    for kernel in itertools.chain(*found):
+        kernels.setdefault((kernel.variant, *kernel.conditions.values()), kernel)
+    return list(kernels.values()), failures
 
 
 def _candidates(
@@ -97,20 +105,23 @@ def _candidates(
         yield (variant for variant in ranked if listed is None or variant in listed)
 
 
-def _build(engine: EngineSpec, variant: Variant, problem: Problem, target: Target) -> Kernel | str:
+def _builder(engine: EngineSpec, variant: Variant, problem: Problem, target: Target) -> Callable[[], Kernel]:
+    """The kernel's source is imported here, and not by the threads that then compile it."""
     pack = next(pack for pack in engine.packs if variant.template in pack.templates)
-    program = lower(engine, variant, problem, target)
+    program, dispatch = lower(engine, variant, problem, target), pack.dispatch
     if not program.steps:
         raise InputError(f"the problem {problem} is empty, so there is nothing to compile; give another")
-    assert isinstance(pack.dispatch, ExprDispatch)  # no other kind can be lowered
-    formulas = Formulas(program, pack.dispatch)
-    try:
-        if len(program.steps) > 1 and not all(re.fullmatch(_LAUNCH, step.name) for step in program.steps):
+    assert isinstance(dispatch, ExprDispatch)  # no other kind can be lowered
+
+    def build() -> Kernel:
+        names, formulas = [step.name for step in program.steps], Formulas(program, dispatch)
+        if len(names) > 1 and not all(re.fullmatch(_LAUNCH, name) for name in names):
             raise NotExportableError("hipDNN needs each launch's name to start with a letter, in lower case")
-        conditions = conditions_of(program, pack, pack.dispatch, formulas)
+        conditions = conditions_of(program, pack, dispatch, formulas)
         binaries = [each.binary for each in compile_program(program)]
-        dispatch = dispatch_of(program, binaries, pack.dispatch, formulas, native_symbol(engine, "dispatch"))
-    except (CompileError, NotExportableError) as error:
-        return str(error)
-    by_launch = {step.name: binary for step, binary in zip(program.steps, binaries, strict=True)}
-    return Kernel(variant, problem, pack.name, by_launch, conditions, dispatch)
+        launches = dispatch_of(program, binaries, dispatch, formulas, native_symbol(engine, "dispatch"))
+        return Kernel(
+            variant, problem, pack.name, dict(zip(names, binaries, strict=True)), conditions, launches
+        )
+
+    return build

@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+import kernelpick as kp
+
+
+@pytest.fixture
+def folder(cli, tmp_path):
+    assert cli("new", tmp_path / "mine").code == 0
+    return tmp_path / "mine"
+
+
+def test_it_validates_and_expands(cli, folder):
+    assert cli("validate", folder).code == 0
+    assert cli("expand", folder, "--count").out == "11\n"
+    assert kp.engine(folder).name == "local:mine"
+
+
+@pytest.mark.parametrize(("target", "suffix"), [("gfx942", ".hsaco"), ("sm_90", ".cubin")])
+def test_it_compiles(cli, folder, tmp_path, target, suffix):
+    ran = cli(
+        "compile", folder, "--target", target, "-p", "n=4096,dtype=bf16", "-o", tmp_path / "o", "--json"
+    )
+    assert [file[-6:] for file in ran.json["files"]] == [suffix]
+
+
+def test_every_variant_is_right_and_a_strided_tensor_is_refused(folder, device):
+    engine = kp.engine(folder)
+    gate, up = torch.randn(2, 4100, device=device)
+    for variant in engine.variants():
+        engine.configure(variant=variant)
+        torch.testing.assert_close(engine(gate, up), torch.nn.functional.silu(gate) * up)
+    with pytest.raises(kp.NoVariantError, match="every tensor is contiguous"):
+        engine(gate[::2], up[::2])
+
+
+def test_two_engines_share_no_id(cli, folder, tmp_path):
+    cli("new", tmp_path / "other", "--name", "acme:glu")
+    first, second = kp.engine(folder), kp.engine(tmp_path / "other")
+    assert second.name == "acme:glu"
+    assert set(first.variants()).isdisjoint(second.variants())
+
+
+def test_it_fills_an_empty_folder_and_no_other(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cli("new", ".").code == 0
+    (tmp_path / "kernels.py").write_text("mine")
+    for path in (".", "kernels.py", "kernels.py/below"):
+        assert path in cli("new", path).refused()
+    assert (tmp_path / "kernels.py").read_text() == "mine"
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("name", ["glu", 'a:b", "host": "x', "kernelpick:gemm", "a:b\n"])
+def test_a_bad_name_is_refused(cli, tmp_path, name):
+    assert "--name" in cli("new", tmp_path / "x", "--name", name).refused()
+    assert not (tmp_path / "x").exists()
