@@ -9,13 +9,13 @@ The sweep times the whole catalog. This then times each shape's leaders again, s
 
 import argparse
 import csv
-from collections import defaultdict
 from functools import partial
 from pathlib import Path
-from statistics import geometric_mean, median, quantiles
+from statistics import median
 
 import torch
 import triton
+from leaders import HEADING, leaders_of, ratio_line
 
 import kernelpick as kp
 from kernelpick.heuristics.selector import Selector
@@ -23,6 +23,7 @@ from kernelpick.heuristics.shortlisted import Shortlisted
 from kernelpick.heuristics.storage import load_model
 from kernelpick.jit.backend import context_of
 from kernelpick.jit.device import current_device
+from kernelpick.jit.program import lower
 from kernelpick.jit.timing import Timer
 from kernelpick.packs.gemm import kernels
 from kernelpick.tuning.checking import Expected
@@ -65,18 +66,6 @@ def autotuned(timer):
     return launch
 
 
-def leaders_of(folder, engine):
-    """Each problem of an exhaustive sweep, with its fastest variants."""
-    timed = defaultdict(list)
-    for outcome in folder.history().outcomes:
-        if outcome.time:
-            timed[outcome.problem].append(outcome)
-    for place, outcomes in sorted(timed.items()):
-        fastest = sorted(outcomes, key=lambda outcome: outcome.time)[:LEADERS]
-        problem = engine._spec.signature.problem(folder.settings["problems"][place])
-        yield problem, [engine._spec.find(outcome.variant, {}) for outcome in fastest]
-
-
 def check(engine, host, problem):
     """`kp.ops.linear` must be correct, and must launch nothing but its pick."""
     tensors = host.tensors(problem, 1, current_device().handle)
@@ -85,8 +74,8 @@ def check(engine, host, problem):
         out = kp.ops.linear(tensors["x"], tensors["weight"])
         torch.cuda.synchronize()
     launched = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
-    split = engine.pick(**problem.values).metadata["split_k"] > 1
-    assert launched == (["gemm_split", "gemm_reduce"] if split else ["gemm"]), (problem, launched)
+    steps = lower(engine._spec, engine.pick(**problem.values), problem, current_device().target).steps
+    assert sorted(launched) == sorted(step.request.source.entry for step in steps), (problem, launched)
     fault = expected.fault(expected.errors({"out": out}).tolist())
     assert not fault, (problem, fault)
 
@@ -120,13 +109,9 @@ def measure(engine, host, timer, autotune, problem, leaders, others):
 
 def summarise(rows, others):
     def line(label, over, under, chosen=rows):
-        ratios = [row[f"{over}_us"] / row[f"{under}_us"] for row in chosen]
-        tenth = quantiles(ratios, n=10, method="inclusive")[0]
-        print(
-            f"{label:<44} {len(ratios):>6} {geometric_mean(ratios):>8.3f} {tenth:>8.3f} {min(ratios):>8.3f}"
-        )
+        print(ratio_line(label, [row[f"{over}_us"] / row[f"{under}_us"] for row in chosen]))
 
-    print(f"{'':<44} {'shapes':>6} {'geomean':>8} {'10th pc':>8} {'worst':>8}")
+    print(HEADING)
     line("efficiency of the pick", "best", "pick")
     for name in others:
         line(f"efficiency of {name}", "best", name)
@@ -159,7 +144,7 @@ def main():
         for path in args.model
     }
     autotune = autotuned(timer)
-    problems = list(leaders_of(RunFolder(args.sweep), engine))
+    problems = list(leaders_of(RunFolder(args.sweep), engine, LEADERS))
     rows = [measure(engine, host, timer, autotune, *each, others) for each in problems]
     if args.csv:
         with args.csv.open("w", newline="") as file:

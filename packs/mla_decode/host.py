@@ -59,7 +59,7 @@ def baseline(problem: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) ->
 
 
 def problems(seed: int) -> Iterator[dict[str, Any]]:
-    """Heads of real models on one of up to 16 GPUs. Lengths that are powers of two are kept for benchmarks."""
+    """The heads that one GPU has of real models. Lengths that are powers of two are kept for benchmarks."""
     rng = random.Random(seed)
     while True:
         batch = 2 ** rng.randint(0, 9) if rng.random() < 0.5 else round(2 ** rng.uniform(0, 10))

@@ -34,7 +34,8 @@ def rms_norm(
         raise
     if not shape or weight.shape != shape[-1:]:
         raise InputError(
-            f"x has shape {list(shape)} and weight {list(weight.shape)}; they must be [..., width] and [width]"
+            f"x has shape {list(shape)} and weight {list(weight.shape)}; "
+            "they must be [..., width] and [width]"
         )
     if residual is not None and residual.shape != shape:
         raise InputError(f"residual has shape {list(residual.shape)}; it must have x's, {list(shape)}")

@@ -1,0 +1,147 @@
+"""The parts of `packs.py`: for each, an operation and its peers on the same inputs, and what to report."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import kernelpick as kp
+from kernelpick.jit.device import current_device
+
+sdpa = functional.scaled_dot_product_attention
+
+
+class Contest(NamedTuple):
+    """Each call returns the engine's outputs, in their order but perhaps not in their rank."""
+
+    ours: Callable[[], object]
+    peers: dict[str, Callable[[], object]]
+
+
+class Part(NamedTuple):
+    engine: str
+    problems: str  # the stem of its list in data/
+    contest: Callable[..., Contest]  # of a problem's values and its tensors, which it may change
+    rivals: dict[str, list[str]]  # for each figure, the peers of which the fastest counts
+    groups: dict[str, Callable[[dict], bool]]  # that are also reported apart
+    tiny: list[dict]  # problems for a rehearsal
+    streams: bool = True  # whether memory can be its limit
+
+
+def prefill(problem, tensors):
+    q, k, v = (tensors[name] for name in "qkv")
+    default = partial(sdpa, q, k, v, is_causal=problem["causal"], enable_gqa=q.shape[1] != k.shape[1])
+
+    def flash():
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return default()
+
+    return Contest(partial(kp.ops.attention, q, k, v, problem["causal"]), {"sdpa": default, "flash": flash})
+
+
+def decode(problem, tensors):
+    q, k, v = (tensors[name] for name in "qkv")
+    ours = partial(kp.ops.attention, q, k, v)
+    if problem["page_size"]:
+        paging = tensors["block_table"], tensors["seqlens_k"]
+        ours = partial(kp.ops.paged_attention, q[:, :, 0], k, v, *paging, max_seqlen_k=problem["seqlen_k"])
+        k, v = (_filled(problem, tensors, name).transpose(1, 2).contiguous() for name in "kv")
+    return Contest(ours, {"sdpa": partial(sdpa, q, k, v, enable_gqa=q.shape[1] != k.shape[1])})
+
+
+def mla_decode(problem, tensors):
+    """The peers have a dense cache, and take the heads for one head's queries, so as to share its keys."""
+    q, keys, latent = tensors["q"], _filled(problem, tensors, "kv_cache"), problem["latent"]
+    paged = [tensors[name] for name in ("kv_cache", "block_table", "seqlens_k")]
+    peers = {
+        "sdpa": partial(sdpa, q[:, None], keys[:, None], keys[:, None, :, :latent]),
+        "eager": partial(_latent_attention, q, keys, latent),
+        "compiled": partial(_compiled_latent_attention(), q, keys, latent),
+    }
+    return Contest(partial(kp.ops.mla_decode, q, *paged, max_seqlen_k=problem["seqlen_k"]), peers)
+
+
+def rms_norm(problem, tensors):
+    x, weight, residual = tensors["x"], tensors["weight"], tensors.get("residual")
+
+    def plain():
+        summed = x if residual is None else x + residual
+        out = functional.rms_norm(summed, weight.shape, weight, problem["eps"])
+        return out if residual is None else (out, summed)
+
+    return Contest(partial(kp.ops.rms_norm, x, weight, problem["eps"], residual=residual), {"torch": plain})
+
+
+def _filled(problem, tensors, name):
+    """Give every sequence of this paged cache the full length, and return a dense copy."""
+    tensors["seqlens_k"].fill_(problem["seqlen_k"])
+    dense = tensors[name].normal_()[tensors["block_table"].long()].flatten(1, 2)
+    return dense[:, : problem["seqlen_k"]].contiguous()
+
+
+def _latent_attention(q, keys, latent):
+    return (q @ keys.mT * (latent + 64) ** -0.5).softmax(-1) @ keys[..., :latent]
+
+
+@cache
+def _compiled_latent_attention():
+    """Dynamic in the batch, the heads and the length, since a graph for each shape would take minutes."""
+    backend = "aot_eager" if current_device().interpreted else "inductor"
+    compiled = torch.compile(_latent_attention, fullgraph=True, dynamic=False, backend=backend)
+    torch._dynamo.config.recompile_limit = 64
+
+    def call(q, keys, latent):
+        for tensor in (q, keys):
+            torch._dynamo.maybe_mark_dynamic(tensor, [0, 1])
+        return compiled(q, keys, latent)
+
+    return call
+
+
+_HEADS = {"batch": 2, "heads": 2, "kv_heads": 1, "head_size": 64}
+_PAGED = {"page_size": 16, "block_table": True, "seqlens_k": True, "causal": True}
+
+PARTS = {
+    "prefill": Part(
+        "attention",
+        "attention_prefill_unseen",
+        prefill,
+        {"default SDPA": ["sdpa"], "SDPA's flash back end": ["flash"]},
+        {"causal": lambda problem: problem["causal"], "not causal": lambda problem: not problem["causal"]},
+        [_HEADS | {"seqlen_q": 24, "seqlen_k": 24, "causal": causal} for causal in (False, True)],
+        streams=False,
+    ),
+    "decode": Part(
+        "attention",
+        "attention_decode_unseen",
+        decode,
+        {"SDPA on dense KV": ["sdpa"]},
+        {"dense": lambda problem: not problem["page_size"], "paged": lambda problem: problem["page_size"]},
+        [_HEADS | {"seqlen_q": 1, "seqlen_k": 48} | paging for paging in ({}, _PAGED)],
+    ),
+    "mla_decode": Part(
+        "mla_decode",
+        "mla_decode_unseen",
+        mla_decode,
+        {"the best of SDPA, eager and compiled": ["sdpa", "eager", "compiled"]},
+        {
+            "up to 32 heads": lambda problem: problem["heads"] <= 32,
+            "more heads": lambda problem: problem["heads"] > 32,
+        },
+        [{"batch": batch, "heads": 4, "seqlen_k": 64 * batch} for batch in (1, 2)],
+    ),
+    "rms_norm": Part(
+        "rms_norm",
+        "rms_norm_unseen",
+        rms_norm,
+        {"F.rms_norm": ["torch"]},
+        {
+            "alone": lambda problem: not problem["residual"],
+            "with a residual, which torch adds first": lambda problem: problem["residual"],
+        },
+        [{"rows": 3, "width": 128, "residual": fused, "summed": fused} for fused in (False, True)],
+    ),
+}

@@ -1,0 +1,26 @@
+"""What the benchmarks that time picks beside a sweep's leaders share."""
+
+from collections import defaultdict
+from statistics import geometric_mean, quantiles
+
+from kernelpick.jit.backend import context_of
+from kernelpick.jit.device import current_device
+
+HEADING = f"{'':<48} {'shapes':>6} {'geomean':>8} {'10th pc':>8} {'worst':>8}"
+
+
+def leaders_of(folder, engine, count):
+    """Each problem of an exhaustive sweep, with its fastest variants."""
+    timed, context = defaultdict(list), context_of(current_device().target)
+    for outcome in folder.history().outcomes:
+        if outcome.time:
+            timed[outcome.problem].append(outcome)
+    for place, outcomes in sorted(timed.items()):
+        fastest = sorted(outcomes, key=lambda outcome: outcome.time)[:count]
+        problem = engine._spec.signature.problem(folder.settings["problems"][place])
+        yield problem, [engine._spec.find(outcome.variant, context) for outcome in fastest]
+
+
+def ratio_line(label, ratios):
+    tenth = quantiles(ratios, n=10, method="inclusive")[0] if len(ratios) > 1 else ratios[0]
+    return f"{label:<48} {len(ratios):>6} {geometric_mean(ratios):>8.3f} {tenth:>8.3f} {min(ratios):>8.3f}"
