@@ -11,13 +11,16 @@ from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import Variant
 
-# A "borrowed" model was measured on another product of the same arch.
-Source: TypeAlias = Literal["pin", "model", "borrowed", "prior"]
+# A "borrowed" model was measured on another product of the same arch. An "imported" one holds no timings.
+Source: TypeAlias = Literal["pin", "model", "borrowed", "imported", "prior"]
 
+_SCALE = "0 is a problem's best, and -0.1 about 10% slower"
+_IMPORTED_SCALE = "1 marks a winner; no time was measured"
 _SOURCES = {
     "pin": "the pin",
     "model": "a model measured on this device",
     "borrowed": "a model borrowed from another device",
+    "imported": "a look-up of imported winners",
     "prior": "the analytic prior",
 }
 
@@ -87,7 +90,7 @@ class Explanation:
         paragraphs = [
             [f"{self.engine} on {self.target}: {self.problem}"],
             [f"{count:>8}  {text}" for count, text in funnel],
-            ["   score  (0 is a problem's best, and -0.1 about 10% slower)"]
+            [f"   score  ({_IMPORTED_SCALE if self.source == 'imported' else _SCALE})"]
             + [f"{score:>8.3f}  {variant}" for variant, score in self.leaders],
             notes,
         ]

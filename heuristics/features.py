@@ -14,6 +14,7 @@ from kernelpick.variants.target import Target
 from kernelpick.variants.workload import Work, Workload
 
 MAX_FEATURES = 48
+MAX_ENGINE_FEATURES = 64  # with launches to derive them from
 FIRST_LEVELS = 6  # of a text column, that get a flag each; the others do if there is room
 SAMPLE_ROWS = 6000
 SAMPLE_PROBLEMS = 600
@@ -213,4 +214,4 @@ def _distinct(
             unit = centred / np.linalg.norm(centred)
             if all(abs(unit @ other) < 1 - 1e-6 for other in kept.values()):
                 kept[expr] = unit
-    return tuple(kept)[:MAX_FEATURES]
+    return tuple(kept)[: MAX_ENGINE_FEATURES if timings.workload else MAX_FEATURES]

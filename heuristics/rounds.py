@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from kernelpick.heuristics import prior
 from kernelpick.heuristics.explanation import Source
 from kernelpick.heuristics.ranking import Ranking, rank_candidates
-from kernelpick.heuristics.routing import held_back, with_precedence
+from kernelpick.heuristics.routing import held_back, with_precedence, workload_of
 from kernelpick.heuristics.rules import Rules
 from kernelpick.heuristics.shortlisted import Shortlisted, in_tie_order
 from kernelpick.variants.catalog import MAX_POINTS, Catalog
@@ -67,12 +67,7 @@ class Rounds:
     @cached_property
     def seconds(self) -> Expr:
         """The prior's estimate."""
-        return prior.estimate(self.engine.workload, self.target)
-
-    @cached_property
-    def untrained(self) -> Expr:
-        """What is least for the pick, when there is no model."""
-        return with_precedence(self.seconds, self.engine)
+        return prior.estimate(workload_of(self.rules.packs), self.target)
 
     def open(
         self, problem: Problem, extra: Sequence[Matcher], knobs: Mapping[str, Value], fewest: int = 1
@@ -130,6 +125,8 @@ class Rounds:
     def source(self, model: Shortlisted | None) -> Source:
         if model is None:
             return "prior"
+        if "imported" in model.model.origin:
+            return "imported"
         theirs, ours = model.model.target, self.target
         return "model" if (theirs.product, theirs.cu_count) == (ours.product, ours.cu_count) else "borrowed"
 
@@ -138,7 +135,9 @@ class Rounds:
     ) -> Ranking:
         places = admitted.places_in(model.variants if model else [])
         columns = {**env, **admitted.columns(), **(model.facts(places) if model else {})}
-        fitted, seconds = (model.model, self.seconds) if model else (None, self.untrained)
+        fitted, seconds = (
+            (model.model, self.seconds) if model else (None, with_precedence(self.seconds, self.engine))
+        )
         return rank_candidates(fitted, seconds, columns, (places >= 0) & favour_shortlist)
 
     @cached_property

@@ -1,7 +1,7 @@
 """Routing between an engine's packs: those that run only when asked for, and those that come first."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from kernelpick.variants.expr import Env, Expr, Lit, Value, op
 from kernelpick.variants.fields import Field
 from kernelpick.variants.matcher import ExprMatcher, Matcher
 from kernelpick.variants.template import Variant
+from kernelpick.variants.workload import Workload
 
 # Knobs of every engine that has no field of the same name.
 ROUTES = {"pack": Field("pack", "string"), "backend": Field("backend", "string", enum=("triton", "flydsl"))}
@@ -54,6 +55,22 @@ def held_back(
             )
             rules.append(_Sparing(others, checked) if checked else others)
     return rules
+
+
+def packs_for(engine: EngineSpec, arch: str) -> list[Pack]:
+    return [pack for pack in engine.packs if any(template.runs_on(arch) for template in pack.templates)]
+
+
+def workload_of(packs: Sequence[Pack]) -> Workload:
+    """The launches of any variant of these packs. Packs that share a dispatch share its launches."""
+    owners: dict[Workload, list[Expr]] = {}
+    for pack in packs:
+        owners.setdefault(pack.dispatch.workload, []).append(pack.holds)
+    return tuple(
+        work if len(owners) == 1 else replace(work, when=op("and", op("or", False, *holds), work.when))
+        for workload, holds in owners.items()
+        for work in workload
+    )
 
 
 def outranking(engine: EngineSpec) -> Expr:

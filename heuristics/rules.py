@@ -3,11 +3,11 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelpick.heuristics.routing import packs_for
 from kernelpick.variants.catalog import Catalog
 from kernelpick.variants.engine import EngineSpec, Pack
 from kernelpick.variants.expr import Env, Expr, Ref, Value, op
@@ -28,15 +28,15 @@ class Rules:
         if rejected:
             same = [op("and", *itertools.starmap(has_value, variant.row.items())) for variant in rejected]
             self._rules.append((None, ExprMatcher("no sweep found it faulty", op("!", op("or", *same)))))
-        for pack in engine.packs:
+        self.packs = packs_for(engine, target.arch)
+        for pack in self.packs:
             for matcher in (*pack.matchers, *pack.dispatch.limits(target)):
-                self._rules.append((pack if len(engine.packs) > 1 else None, matcher))
+                self._rules.append((pack if len(self.packs) > 1 else None, matcher))
 
-    @cached_property
-    def criteria(self) -> Expr | None:
-        """All the rules as one expression, unless one of them is Python."""
+    def criteria(self, packs: Sequence[Pack]) -> Expr | None:
+        """All the rules for these packs' variants as one expression, unless one of them is Python."""
         parts = []
-        for pack, matcher in self._rules:
+        for pack, matcher in (rule for rule in self._rules if rule[0] is None or rule[0] in packs):
             if matcher.criteria is None:
                 return None
             passes = op("==", matcher.criteria, True)

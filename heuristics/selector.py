@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernelpick.heuristics import prior
+from kernelpick.heuristics.contiguous import in_symbols
 from kernelpick.heuristics.explanation import Explanation, Source
 from kernelpick.heuristics.invariance import Invariance, Pairs
 from kernelpick.heuristics.model import Model, Ranker
 from kernelpick.heuristics.rounds import Round, Rounds
-from kernelpick.heuristics.routing import held_back, outranking
+from kernelpick.heuristics.routing import held_back, outranking, with_precedence, workload_of
 from kernelpick.heuristics.scorer import Scorer
 from kernelpick.heuristics.shortlisted import Shortlisted, in_tie_order
 from kernelpick.heuristics.wishes import Reorder, Wishes, knob_matchers
@@ -56,15 +58,17 @@ class Selector:
         """Of `models`, the first whose training covers a problem ranks it."""
         self._engine, self._build_dir = engine, build_dir
         self._rounds = Rounds(engine, target, context, models, rejected)
-        self._restricted = lru_cache(MOST_RESTRICTIONS)(self._shortcuts)
+        self._kept_shortcuts = lru_cache(MOST_RESTRICTIONS)(self._shortcuts)
 
     def pick(self, problem: Problem, wishes: Wishes | None = None) -> Variant:
         if not wishes:
-            shortcuts = self._unrestricted
+            shortcuts = self._kept_shortcuts(None, (), not problem._given)
         elif wishes.singles_out:
             shortcuts = []
         else:
-            shortcuts = self._restricted(wishes.max_workspace, self._held(problem, wishes))
+            shortcuts = self._kept_shortcuts(
+                wishes.max_workspace, self._held(problem, wishes), not problem._given
+            )
         for scorer, variants, reads_tensors in shortcuts:
             row = scorer.best(problem.env if reads_tensors else problem.symbols)
             if row >= 0:
@@ -155,38 +159,41 @@ class Selector:
     def _invariance(self) -> Invariance:
         return Invariance(self._rounds)
 
-    @cached_property
-    def _unrestricted(self) -> list[_Shortcut]:
-        return self._shortcuts(None, ())
-
-    def _shortcuts(self, max_workspace: int | None, held: Pairs) -> list[_Shortcut]:
-        rounds, rules = self._rounds, self._rounds.rules.criteria
-        if rules is None:
-            return []
-        unasked = held_back(self._engine, {}, None if rounds.models else [])
-        for matcher in [*self._matchers(Wishes(max_workspace=max_workspace), held), *unasked]:
-            rules = op("and", rules, op("==", matcher.criteria, True))
-        cases: list[tuple[Ranker | Expr, Expr, Sequence[Variant], ColumnEnv]] = [
-            (each.model.ranker, op("and", each.model.in_range, rules), each.variants, each.columns)
-            for each in rounds.models
+    def _shortcuts(self, max_workspace: int | None, held: Pairs, contiguous: bool) -> list[_Shortcut]:
+        """Each holds the rules and launches of its own candidates' packs alone."""
+        engine, rounds = self._engine, self._rounds
+        unasked = held_back(engine, {}, None if rounds.models else [])
+        wished = [*self._matchers(Wishes(max_workspace=max_workspace), held), *unasked]
+        cases: list[tuple[Shortlisted | None, Sequence[Variant], ColumnEnv]] = [
+            (each, each.variants, each.columns) for each in rounds.models
         ]
-        if not rounds.models and len(rounds.catalog) <= MOST_PRESORTED:
-            cases.append((0 - rounds.untrained, rules, *self._presorted))
-        tensors = tuple(f"{name}." for name in self._engine.signature.tensors)
+        if not rounds.models and 0 < len(rounds.catalog) <= MOST_PRESORTED:
+            cases.append((None, *self._presorted))
         shortcuts = []
-        for score, admit, candidates, columns in cases:
-            scorer = Scorer(
-                score, admit, {**rounds.context, **columns}, len(candidates), build_dir=self._build_dir
-            )
-            refs = admit.refs.union(
-                *(each.refs for each in (score.features if isinstance(score, Ranker) else [score]))
-            )
-            shortcuts.append(_Shortcut(scorer, candidates, any(ref.startswith(tensors) for ref in refs)))
+        for model, candidates, columns in cases:
+            templates = {variant.template.id for variant in candidates}
+            packs = [pack for pack in engine.packs if any(each.id in templates for each in pack.templates)]
+            rules = rounds.rules.criteria(packs)
+            if rules is None or not candidates:
+                return []
+            admit = op("and", rules, *(op("==", matcher.criteria, True) for matcher in wished))
+            score: Ranker | Expr
+            if model:
+                score, admit = model.model.ranker, op("and", model.model.in_range, admit)
+            else:
+                score = 0 - with_precedence(prior.estimate(workload_of(packs), rounds.target), engine)
+            admit = in_symbols(admit, engine.signature) if contiguous else admit
+            known = {**rounds.context, **columns}
+            scorer = Scorer(score, admit, known, len(candidates), build_dir=self._build_dir)
+            reads_tensors = any(name.partition(".")[0] in engine.signature.tensors for name in scorer.names)
+            shortcuts.append(_Shortcut(scorer, candidates, reads_tensors))
         return shortcuts
 
     @cached_property
     def _presorted(self) -> tuple[Sequence[Variant], ColumnEnv]:
-        variants = in_tie_order(self._rounds.catalog)
+        """The variants that run unasked."""
+        usual = {each.id for pack in self._engine.packs if pack.runs == "always" for each in pack.templates}
+        variants = in_tie_order(each for each in self.native() if each.template.id in usual)
         return variants, Catalog.of(self._engine.templates, variants).columns()
 
 

@@ -48,7 +48,7 @@ class Scorer:
         names = sorted(self._admit.refs.union(*(feature.refs for feature in self._features)))
         self._plain = [name for name in names if not Ref(name).indexed]
         self._indexed = {name: evaluator(Ref(name)) for name in names if Ref(name).indexed}
-        self._names = [*self._plain, *self._indexed]
+        self.names = [*self._plain, *self._indexed]  # that it reads from a problem
         self._search = library.load(build_dir)
         self._packed = PackedRanker(self._ranker)
         self._programs: dict[tuple[object, ...], Program | None] = {}
@@ -75,7 +75,7 @@ class Scorer:
 
     def _add_program(self, key: tuple[object, ...], values: list[Value]) -> Program | None:
         inputs = [place for place, value in enumerate(values) if is_number(value)]
-        fixed = {name: value for name, value in zip(self._names, values, strict=True) if not is_number(value)}
+        fixed = {name: value for name, value in zip(self.names, values, strict=True) if not is_number(value)}
 
         def resolve(leaf: Expr) -> Expr:
             return Lit(fixed[leaf.name]) if isinstance(leaf, Ref) and leaf.name in fixed else leaf
@@ -83,7 +83,7 @@ class Scorer:
         features = fold(self._features, resolve, exact=False)
         (admit,) = fold([self._admit], resolve, exact=True)
         try:
-            code = lower(features, admit, [self._names[place] for place in inputs], self._rows)
+            code = lower(features, admit, [self.names[place] for place in inputs], self._rows)
             program = Program(code, self._packed, inputs, self._rows)
         except NotLowerableError:
             program = None

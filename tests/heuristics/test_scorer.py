@@ -62,7 +62,7 @@ def top_score(scorer, problem):
     scorer._programs.clear()
     scorer.best(problem)
     (program,) = scorer._programs.values()
-    numbers = [evaluate(Ref(scorer._names[place]), problem) for place in program.inputs]
+    numbers = [evaluate(Ref(scorer.names[place]), problem) for place in program.inputs]
     top = ctypes.c_double()
     scorer._search(program.address, program.pack(*numbers), ctypes.byref(top))
     return top.value

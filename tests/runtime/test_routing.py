@@ -7,13 +7,16 @@ from types import SimpleNamespace
 import pytest
 
 import kernelpick as kp
+from kernelpick.heuristics.contiguous import in_symbols
 from kernelpick.heuristics.selector import Selector, Wishes
 from kernelpick.heuristics.shortlisted import Shortlisted
 from kernelpick.heuristics.storage import load_model
 from kernelpick.jit.backend import context_of
 from kernelpick.models import origin_of, shipped_path, staleness
 from kernelpick.registry import shipped
+from kernelpick.tuning.host import Host
 from kernelpick.tuning.space import EngineSpace
+from kernelpick.variants.expr import Ref, evaluate
 from kernelpick.variants.target import find_target
 from support import KERNELS, id_of, toy_descriptors, write_toy
 
@@ -124,3 +127,19 @@ def test_a_model_is_stale_only_for_the_packs_that_it_measured(tmp_path):
     assert staleness(spec, before) is None
     assert "source has changed" in staleness(spec, after)
     assert len({each.origin["kernels"] for each in (before, after, measured())}) == 3
+
+
+@pytest.mark.parametrize("name", sorted(shipped()))
+def test_a_contiguous_tensors_facts_follow_from_the_symbols(name):
+    spec = kp.engine(name)._spec
+    facts = [
+        "aligned",
+        "rank",
+        "span",
+        "small",
+        *(f"{each}[{axis}]" for each in ("dims", "strides") for axis in range(4)),
+    ]
+    refs = [Ref(f"{tensor}.{fact}") for tensor in spec.signature.tensors for fact in facts]
+    for problem in Host(spec).problems(20, 0):
+        for ref in refs:
+            assert evaluate(in_symbols(ref, spec.signature), problem.env) == evaluate(ref, problem.env), ref

@@ -15,6 +15,7 @@ from kernelpick.cli.common import (
     make_folder,
     print_json,
     print_table,
+    printable_lines,
     read_pairs,
     resolve_target,
 )
@@ -91,7 +92,7 @@ def explain(
     if as_json:
         print_json(explanation.to_json())
     else:
-        print(explanation)
+        print(printable_lines(explanation))
 
 
 def compile(
@@ -136,10 +137,9 @@ def compile(
         )
         return
     for each, reason in passed_over:
-        print(f"Passed over {each}: {reason}")
-    print(
-        f"{'From the cache' if cached else 'Compiled'} for {chosen}: {program.variant} ({program.variant.id})"
-    )
+        print(printable_lines(f"Passed over {each}: {reason}"))
+    origin = "From the cache" if cached else "Compiled"
+    print(printable_lines(f"{origin} for {chosen}: {program.variant} ({program.variant.id})"))
     if launches:
         print_table(list(launches[0]), [list(launch.values()) for launch in launches])
     else:

@@ -165,7 +165,7 @@ def evaluate(
 def _read(sources: list[Path], columns: _Columns, target: str | None, model: Model | None = None) -> Recorded:
     """Sweeps know their columns and target. For a table, the options give them, or else the model does."""
     from kernelpick.tables import read_timings
-    from kernelpick.tables.schema import Schema, schema_of
+    from kernelpick.tables.schema import Schema, schema_of, words_of
     from kernelpick.tuning.recorded import Recorded, read_sweeps
 
     for source in sources:
@@ -191,8 +191,10 @@ def _read(sources: list[Path], columns: _Columns, target: str | None, model: Mod
         missing = ", ".join(option for option, value in needed.items() if not value)
         raise InputError(f"{sources[0]} is a table, so name its columns with {missing}")
     chosen = model.target if model and not target else resolve_target(target)
-    like = known.problem | known.variant
-    timings = read_timings(sources[0], problem, variant, columns.time, _names(columns.facts), like=like)
+    like, words = known.problem | known.variant, words_of(model) if model else None
+    timings = read_timings(
+        sources[0], problem, variant, columns.time, _names(columns.facts), like=like, words=words
+    )
     return Recorded(timings, chosen, {})
 
 
@@ -201,18 +203,17 @@ def _names(columns: str | None) -> list[str]:
 
 
 def _installed_places(recorded: Recorded) -> list[Path]:
-    """Where the engine's model is installed, and where it ships, if the engine is one of ours."""
+    """Where the engine's model is installed, and where it ships, if the engine can be found by its name."""
     from kernelpick import registry
     from kernelpick.models import installed_path, shipped_path
 
     name, arch = recorded.origin.get("engine"), recorded.target.arch
     if name is None:
         raise InputError("--install needs the folder of an engine's sweep; for a table or a replay, give -o")
-    shipped = [registry.engine(each)._spec for each in registry.shipped()]
-    return [
-        installed_path(name, arch),
-        *(shipped_path(each, arch) for each in shipped if each.name == name),
-    ]
+    try:
+        return [installed_path(name, arch), shipped_path(registry.engine(name)._spec, arch)]
+    except InputError:
+        return [installed_path(name, arch)]
 
 
 def _check_folds(recorded: Recorded, folds: int) -> None:

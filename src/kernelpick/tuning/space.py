@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelpick.heuristics.routing import held_back
+from kernelpick.heuristics.routing import held_back, packs_for, workload_of
 from kernelpick.heuristics.rules import Rules
 from kernelpick.jit.backend import context_of
 from kernelpick.jit.program import lower
@@ -24,15 +24,15 @@ class EngineSpace:
         self.engine, self.target = engine, target
         self.bound = problems
         self.problems = [problem.values for problem in problems]
-        self.workload = engine.workload
         self._context = context_of(target)
-        self._packs = [pack for pack in engine.packs if pack.runs != "when_named"]
+        self._packs = [pack for pack in packs_for(engine, target.arch) if pack.runs != "when_named"]
+        self.workload = workload_of(self._packs)
         self._templates = [
             each for pack in self._packs for each in pack.templates if each.runs_on(target.arch)
         ]
         self._variants: dict[Hashable, Variant | None] = {}
         self._applies: dict[Variant, NDArray[np.bool_]] = {}
-        criteria = Rules(engine, target).criteria
+        criteria = Rules(engine, target).criteria(self._packs)
         assert criteria, "an engine with a host module has only expressions for matchers"
         self._criteria = op("and", criteria, *(rule.criteria for rule in held_back(engine, {}, None)))
         self._columns = {
