@@ -7,7 +7,7 @@ outlives a call, so a fork or a replaced file leaves none stale.
 import math
 import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +26,10 @@ _DAMAGED = {sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB,
 
 def read(folder: Path, name: str) -> bytes | None:
     rows = _query(folder, "SELECT mode, filename, value FROM Cache WHERE key = ? AND raw = 1", name)
-    try:
-        return BytesDisk(folder).fetch(*rows[0], False) if rows else None
-    except FileNotFoundError:  # evicted meanwhile
-        return None
+    for mode, filename, value in rows:
+        with suppress(FileNotFoundError):  # evicted meanwhile
+            return BytesDisk(folder).fetch(mode, filename, value, False)
+    return None
 
 
 def names(folder: Path) -> list[str]:

@@ -23,7 +23,7 @@ class CompileError(KernelpickError):
 
 
 class MissingBinaryError(KernelpickError):
-    """Compiling is forbidden, and no binary is stored. Unlike a CompileError, it makes no variant give way."""
+    """Compiling is forbidden and no binary is stored. Unlike a CompileError, it lets no other variant run."""
 
 
 class Request(NamedTuple):

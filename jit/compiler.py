@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
@@ -141,6 +141,18 @@ def cache_key(request: Request) -> str:
     kind = request.source.kind
     parts = [FORMAT, kind, backend(kind).build(), request.arch, request.warp_size, request.code, request.spec]
     return json.dumps(parts, separators=(",", ":"))
+
+
+class KeyParts(NamedTuple):
+    kind: str
+    build: str
+    arch: str
+
+
+def read_key(key: str) -> KeyParts | None:
+    """None for a key that is not a binary's."""
+    parts = json.loads(key) if key.startswith(f"[{FORMAT},") else None
+    return KeyParts(*parts[1:4]) if parts else None
 
 
 def _encode(result: Binary | str) -> bytes:

@@ -72,6 +72,10 @@ def built_in(folder: Path) -> Path | None:
     return path if _read_intact(path) else None
 
 
+def damaged_in(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.glob("scorer-*.so")) if not _read_intact(path)]
+
+
 def _file_name() -> str:
     """Any compiler's build gives the same scores, so a machine may use what another has built."""
     recipe = [SOURCE.read_text(), FLAGS, sys.platform, platform.machine()]

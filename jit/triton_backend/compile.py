@@ -33,7 +33,7 @@ def build() -> str:
 
 @cache
 def _release() -> str:
-    """The same for a release's wheels on every Python, and cheap: Triton's own key reads its whole library."""
+    """The same for a release on every Python, and cheap: Triton's own key reads its whole library."""
     root = Path(triton.__file__).parent
     # A wheel's name has the commit of a build that is no release. A source tree has only its library's size.
     names = [each.name for each in root.parent.glob("*triton*.dist-info") if _WHEEL.match(each.name)]

@@ -1,13 +1,13 @@
 """Launching a stored binary, without its source and without compiling."""
 
 import json
-import tempfile
+from collections import namedtuple
 from collections.abc import Callable
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from triton.compiler import CompiledKernel
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel, make_backend
 from triton.runtime.errors import OutOfResources
 
 from kernelpick.jit.backend import Binary, CompileError, Request
@@ -38,15 +38,26 @@ class _Interpreted:
 
 
 def load(request: Request, binary: Binary) -> _Loaded:
+    return load_binary(binary)
+
+
+def load_binary(binary: Binary) -> _Loaded:
     loader = json.loads(binary.loader)
-    with tempfile.TemporaryDirectory() as scratch:
-        metadata, code = Path(scratch, "kernel.json"), Path(scratch, f"kernel.{binary.suffix}")
-        metadata.write_text(json.dumps(loader["metadata"]))
-        code.write_bytes(binary.code)
-        files = {file.name: str(file) for file in (metadata, code)}
-        kernel = CompiledKernel(
-            SimpleNamespace(signature=loader["signature"]), files, loader["metadata"]["hash"]
-        )
+    fields = loader["metadata"] | {"target": GPUTarget(**loader["metadata"]["target"])}
+    metadata: Any = namedtuple("KernelMetadata", fields)(**fields)
+    # Its constructor reads files, and a server may have no disk to write them to.
+    kernel = CompiledKernel.__new__(CompiledKernel)
+    vars(kernel).update(
+        dict.fromkeys(("module", "function", "_run", "_module_pid")),
+        src=SimpleNamespace(signature=loader["signature"]),
+        metadata=metadata,
+        packed_metadata=make_backend(metadata.target).pack_metadata(metadata),
+        metadata_group={},
+        hash=metadata.hash,
+        name=metadata.name,
+        asm={binary.suffix: binary.code},
+        kernel=binary.code,
+    )
     try:
         return _Loaded(kernel)
     except OutOfResources as error:

@@ -1,8 +1,8 @@
 """Triton's own cache folder, made as harmless as ours.
 
-Triton keeps there the C launchers that it builds, and the binaries of decorated kernels. It trusts whatever it
-finds, and fails if it cannot write. Within a `Guard` each file has a checksum beside it, one without is a miss,
-and what cannot be written goes to our cache. Other threads and kernels meet Triton's usual manager.
+Triton keeps there the C launchers that it builds, and the binaries of decorated kernels. It trusts what it
+finds, and fails if it cannot write. Within a `Guard` each file has a checksum beside it, one without is a
+miss, and what cannot be written goes to our cache. Other threads and kernels meet Triton's usual manager.
 """
 
 import json
@@ -53,6 +53,10 @@ class Guard:
         return self._scratch / key / name
 
 
+def folder() -> Path:
+    return Path(knobs.cache.dir)
+
+
 def _manager(key: str, **kind: bool) -> Any:
     theirs = vars(type(knobs.cache))["manager_class"].get()  # that TRITON_CACHE_MANAGER names
     guard = _guard.get()
@@ -65,7 +69,7 @@ class _Checked:
     """Triton's `CacheManager`, for the files of one key."""
 
     def __init__(self, key: str, guard: Guard) -> None:
-        self._key, self._guard, self._folder = key, guard, Path(knobs.cache.dir, key)
+        self._key, self._guard, self._folder = key, guard, folder() / key
 
     def get_file(self, filename: str) -> str | None:
         file, key = self._folder / filename, self._spare_key(filename)
@@ -97,7 +101,7 @@ class _Checked:
                     return group
         if not self._guard.may_compile:
             raise MissingBinaryError(
-                f"Triton compiles decorated kernels, and its cache {knobs.cache.dir} lacks this one; "
+                f"Triton compiles decorated kernels, and its cache {folder()} lacks this one; "
                 "fill that folder by running the program once with compiling allowed"
             )
         return None

@@ -1,14 +1,20 @@
-"""The log of picks, and the record of problems."""
+"""The log of picks, and the record of calls."""
 
 import json
 import logging
+import re
 import warnings
 from functools import cache
 
 from kernelpick import settings
+from kernelpick.heuristics.wishes import Wishes
+from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import KernelpickWarning
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.template import Variant
+
+FORMAT = 1  # of a recorded call
+CALLS = ".calls"
 
 log = logging.getLogger("kernelpick")
 
@@ -17,18 +23,26 @@ def log_pick(engine: str, problem: object, variant: Variant, source: str) -> Non
     log.debug("%s: %s -> %s (%s), source: %s", engine, problem, variant, variant.id, source)
 
 
-def record_problem(engine: str, problem: Problem) -> None:
-    """Add a line that `sweep --problems` reads, if KERNELPICK_RECORD names a folder."""
-    if folder := settings.record_dir():
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
+def record_call(engine: EngineSpec, problem: Problem, wishes: Wishes) -> None:
+    """If KERNELPICK_RECORD names a folder, add a line for `sweep --problems` and one for `bundle --calls`."""
+    if not (folder := settings.record_dir()):
+        return
+    said = {
+        "variant": wishes.variant.id if isinstance(wishes.variant, Variant) else wishes.variant,
+        "knobs": wishes.knob_values(engine),
+        "max_workspace": wishes.max_workspace,
+        "batch_invariant": wishes.batch_invariant,
+    }
+    layouts = {name: layout._asdict() for name, layout in problem.layouts.items()}
+    call = {"engine": engine.name, "problem": problem.values, "layouts": layouts, "wishes": said}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for suffix, line in {".jsonl": problem.values, CALLS: {"format": FORMAT, **call}}.items():
             # One short write, so that processes may share the file.
-            with (folder / f"{engine.replace(':', '-')}.jsonl").open("a", encoding="utf-8") as file:
-                file.write(json.dumps(problem.values) + "\n")
-        except OSError as error:
-            warnings.warn(
-                f"cannot record calls in {folder}: {error.strerror}", KernelpickWarning, stacklevel=1
-            )
+            with (folder / (re.sub("[:/]", "-", engine.name) + suffix)).open("a", encoding="utf-8") as file:
+                file.write(json.dumps(line, default=str) + "\n")
+    except OSError as error:
+        warnings.warn(f"cannot record calls in {folder}: {error.strerror}", KernelpickWarning, stacklevel=1)
 
 
 def show_if_asked() -> None:

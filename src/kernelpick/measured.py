@@ -9,10 +9,10 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from kernelpick.stores import timings_cache
 from kernelpick.jit.copies import NotCopyableError, bytes_to_copy, copy_arguments
 from kernelpick.jit.device import Device
 from kernelpick.jit.timing import Timer, ballast_bytes
+from kernelpick.stores import timings_cache
 
 Times: TypeAlias = Sequence[float | None]  # microseconds, or None for a candidate that cannot run
 T = TypeVar("T")

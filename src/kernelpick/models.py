@@ -3,10 +3,11 @@
 import ast
 import hashlib
 import json
+import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kernelpick import settings
@@ -33,16 +34,20 @@ def shipped_path(engine: EngineSpec, arch: str) -> Path:
     return engine.folder / "models" / arch
 
 
-def load_models(engine: EngineSpec, target: Target) -> list[Shortlisted]:
-    """The installed model, then the one that the engine ships. A bad one gives a warning and is left out."""
+def model_paths(engine: EngineSpec, arch: str) -> list[Path]:
+    """The installed model, then the one that the engine ships. A folder that cannot be searched has none."""
+    return list(filter(os.path.exists, (installed_path(engine, arch), shipped_path(engine, arch))))
+
+
+def load_models(engine: EngineSpec, target: Target, paths: Sequence[Path] | None = None) -> list[Shortlisted]:
+    """A bad one gives a warning and is left out."""
     models = []
-    for path in (installed_path(engine, target.arch), shipped_path(engine, target.arch)):
+    for path in model_paths(engine, target.arch) if paths is None else paths:
         try:
-            if path.exists():
-                model = load_model(path)
-                if model.target.arch != target.arch:
-                    raise InputError(f"it was measured on {model.target.arch}")
-                models.append(Shortlisted(model, engine, context_of(target)))
+            model = load_model(path)
+            if model.target.arch != target.arch:
+                raise InputError(f"it was measured on {model.target.arch}")
+            models.append(Shortlisted(model, engine, context_of(target)))
         except (InputError, OSError) as error:
             message = f"ignoring the model {path} for {engine.name}: {error}"
             warnings.warn(message, KernelpickWarning, stacklevel=2)

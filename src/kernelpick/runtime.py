@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from kernelpick import settings
 from kernelpick.building import compile_program, load_program
+from kernelpick.bundled import bundled, scorer_dir
 from kernelpick.heuristics.explanation import Explanation
 from kernelpick.heuristics.selector import Reorder, Selector, Wishes
 from kernelpick.jit.backend import CompileError, context_of
 from kernelpick.jit.device import Device, current_device, device_of
 from kernelpick.jit.program import Program, lower
 from kernelpick.jit.tensors import arrange, layouts_of
-from kernelpick.logs import log, log_pick, record_problem, show_if_asked
+from kernelpick.logs import log, log_pick, record_call, show_if_asked
 from kernelpick.models import load_models, staleness
 from kernelpick.pins import pinned
 from kernelpick.rejections import rejected_variants
@@ -61,7 +62,9 @@ class Engine:
         self.name = spec.name
         self._spec = spec
         self._only_fields = spec.fields.keys() - spec.signature.symbols.keys() - spec.signature.tensors.keys()
+        self._scalars = spec.signature.symbols.keys() - spec.signature.tensors.keys()
         self._selectors: dict[Target, Selector] = {}
+        self._stand_ins: dict[Target, Target] = {}  # the targets that bundles were built for
         self._guard = threading.Lock()
         self.configure()
         show_if_asked()
@@ -154,18 +157,22 @@ class Engine:
 
     def __call__(self, *tensors: Any, **named: Any) -> Any:
         """Launch the best variant on these tensors, and return what it wrote. Other symbols go by name."""
-        signature, values = self._spec.signature, dict[str, Any]()
-        if named:
-            scalars = [name for name in named if name in signature.symbols and name not in signature.tensors]
-            values = {name: signature.symbols[name].normalise(named.pop(name)) for name in scalars}
+        signature, scalars = self._spec.signature, self._scalars
+        values = {name: named.pop(name) for name in [*named] if name in scalars} if named else {}
         arranged = arrange(signature, tensors, named)
         try:
-            key = (*[None if tensor is None else _describe(tensor) for tensor in arranged], *values.items())
+            key: tuple[Any, ...] = (*[None if tensor is None else _describe(tensor) for tensor in arranged],)
         except (AttributeError, RuntimeError, NotImplementedError):
             layouts_of(self._spec.signature, arranged)  # words the error
             raise
+        if values:  # as given, since checking them takes time; with their types, since True == 1
+            key = (key, *values, *values.values(), *map(type, values.values()))
         plans = self._plans
-        plan = plans.get(key)
+        try:
+            plan = plans.get(key)
+        except TypeError:  # a list, or else a value that `normalise` refuses
+            values = {name: signature.symbols[name].normalise(each) for name, each in values.items()}
+            return self(*arranged, **values)
         if plan is None:
             plan = self._plan_for_call(arranged, values)
             with self._guard:
@@ -187,19 +194,19 @@ class Engine:
         problem, handle = self._problem(tensors, values)
         device, plans, binaries = _device(handle), [], []
         for variant in itertools.islice(self._selector(device.target).candidates(problem, wishes), MEASURED):
-            program = lower(self._spec, variant, problem, device.target)
+            program = self._lower(variant, problem, device.target)
             with suppress(CompileError):
                 plans.append(load_program(self._spec, program, device))
                 binaries += [cache_key(step.request) for step in program.steps]
         if len(plans) < 2:
             return self.plan(*tensors, **values)
         plan = fastest_plan(plans, binaries, tensors, device)
-        record_problem(self.name, problem)
+        record_call(self._spec, problem, wishes)
         log_pick(self.name, problem, plan.variant, "measured")
         return plan
 
     def _plan(self, problem: Problem, device: Device, wishes: Wishes) -> Plan:
-        record_problem(self.name, problem)
+        record_call(self._spec, problem, wishes.over(self._defaults))
         return self._first_that_builds(
             problem, device.target, wishes, lambda program, _: load_program(self._spec, program, device)
         )
@@ -227,7 +234,7 @@ class Engine:
         selector, wishes = self._selector(target), wishes.over(self._defaults)
         for variant in itertools.islice(selector.candidates(problem, wishes), MOST_FAILURES):
             try:
-                result = build(lower(self._spec, variant, problem, target), failures)
+                result = build(self._lower(variant, problem, target), failures)
             except CompileError as error:
                 log.info("%s: passing over %s: %s", self.name, variant, error)
                 failures.append((variant, str(error)))
@@ -244,18 +251,21 @@ class Engine:
         if selector is None:
             with self._guard:
                 if target not in self._selectors:
-                    models = load_models(self._spec, target)
-                    scorers = settings.cache_dir() / "scorer"
-                    self._selectors[target] = Selector(
-                        self._spec,
-                        target,
-                        context_of(target),
-                        models,
-                        scorers,
-                        rejected_variants(self._spec, target.arch),
-                    )
+                    self._selectors[target] = self._new_selector(target)
                 selector = self._selectors[target]
         return selector
+
+    def _new_selector(self, target: Target) -> Selector:
+        spec = self._spec
+        if served := bundled(spec, target):
+            self._stand_ins[target] = target = served.target
+            models, rejected = load_models(spec, target, served.models), served.rejected
+        else:
+            models, rejected = load_models(spec, target), rejected_variants(spec, target.arch)
+        return Selector(spec, target, context_of(target), models, scorer_dir(), rejected)
+
+    def _lower(self, variant: Variant, problem: Problem, target: Target) -> Program:
+        return lower(self._spec, variant, problem, self._stand_ins.get(target, target))
 
     def _problem(self, tensors: Sequence[Any], named: Mapping[str, Any]) -> tuple[Problem, Any]:
         """The problem, and its tensors' torch device if it has any."""

@@ -17,6 +17,8 @@ def diagnose() -> list[Finding]:
         "c compiler": lambda: toolchain.check_c_compiler(needed=gpu is not None),
         "settings": state.check_settings,
         "cache": state.check_cache,
+        "bundle": state.check_bundles,
+        "packs": state.check_packs,
         "models": lambda: state.check_models(gpu),
     }
     return [finding for topic, check in checks.items() for finding in _guarded(topic, check)]

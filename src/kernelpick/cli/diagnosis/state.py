@@ -1,15 +1,14 @@
 """Checks of what is kernelpick's own: its settings, its cache and its models."""
 
 import os
-import sqlite3
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from kernelpick import registry, settings
-from kernelpick.cache import Cache
+from kernelpick import registry, settings, stores
+from kernelpick.bundling.inventory import bundle_faults
+from kernelpick.cache import database
 from kernelpick.cli.diagnosis.finding import Finding
 from kernelpick.heuristics.shortlisted import Shortlisted
 from kernelpick.heuristics.storage import load_model
@@ -26,6 +25,8 @@ def check_settings() -> Iterator[Finding]:
     try:
         settings.compile_timeout()
         settings.mode()
+        settings.may_compile()
+        settings.cache_size()
         for folder in registry.shipped().values():
             Engine(load_engine(folder))  # reads the pins and the limits
     except InputError as error:
@@ -33,22 +34,33 @@ def check_settings() -> Iterator[Finding]:
 
 
 def check_cache() -> Iterator[Finding]:
-    """A fault here is only a note, since kernels are then compiled again in every process."""
-    root = settings.cache_dir()
-    database = Cache(root).folder / "cache.db"
+    """A fault here is only a note, since kernels are then compiled again."""
+    root, folder = settings.cache_dir(), stores.binary_cache().folder
     try:
-        _try_writing(database)
+        _try_writing(folder / database.NAME)
     except OSError as error:
-        found = f"{root} cannot be written ({error.strerror}), so every process compiles again"
+        found = f"{root} cannot be written ({error.strerror}), so every process compiles what it lacks"
         yield Finding("cache", "note", found, "set KERNELPICK_CACHE_DIR to a folder that you can write")
         return
-    if not database.exists():
-        yield Finding("cache", "ok", f"{root} is empty, and can be written")
-    elif damage := _damage(database):
-        found = f"{root} cannot be read ({damage}), so every process compiles again"
-        yield Finding("cache", "note", found, f"delete {database.parent}")
+    try:
+        database.check(folder)
+    except Exception as error:  # a damaged database raises almost anything
+        yield Finding("cache", "note", f"{root} cannot be read ({error})", "kernelpick cache verify --mend")
     else:
         yield Finding("cache", "ok", f"{root} can be read and written")
+
+
+def check_bundles() -> Iterator[Finding]:
+    advice = "build it again with `kernelpick bundle`, or correct KERNELPICK_BUNDLE"
+    for folder in settings.bundle_dirs():
+        try:
+            faults = bundle_faults(stores.open_bundle(folder))
+        except InputError as error:
+            faults = [str(error)]
+        if faults:
+            yield Finding("bundle", "note" if settings.may_compile() else "problem", faults[0], advice)
+        else:
+            yield Finding("bundle", "ok", f"{folder} is whole, and suits this compiler")
 
 
 def _try_writing(file: Path) -> None:
@@ -60,14 +72,13 @@ def _try_writing(file: Path) -> None:
         raise PermissionError(0, f"{file.name} is read-only")
 
 
-def _damage(database: Path) -> str | None:
-    try:
-        # As immutable, so that SQLite makes no journal beside it.
-        with closing(sqlite3.connect(f"{database.absolute().as_uri()}?immutable=1", uri=True)) as link:
-            (verdict,) = link.execute("PRAGMA quick_check(1)").fetchone()
-    except sqlite3.Error as error:
-        return str(error)
-    return None if verdict == "ok" else "its database is damaged"
+def check_packs() -> Iterator[Finding]:
+    """The engines of other packages, and of KERNELPICK_PACK_PATH."""
+    for each in registry.registered():
+        if each.fault:
+            yield Finding("packs", "note", f"{each.origin} is broken: {each.fault}", "mend it, or remove it")
+        else:
+            yield Finding("packs", "ok", f"{each.name}, in {each.folder}, from {each.origin}")
 
 
 def check_models(gpu: Mapping[str, Any] | None) -> Iterator[Finding]:

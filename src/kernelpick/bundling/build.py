@@ -1,0 +1,106 @@
+"""Compiling what is needed, and writing the bundle."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from kernelpick import __version__, settings, stores
+from kernelpick.bundled import SCORER
+from kernelpick.bundling.needs import Needs
+from kernelpick.cache.bundle import MANIFEST, write_bundle
+from kernelpick.heuristics.scorer import library
+from kernelpick.jit.backend import CompileError, Request
+from kernelpick.jit.compiler import Compiler, cache_key
+from kernelpick.jit.prebuilt import provenance
+from kernelpick.variants.errors import InputError, KernelpickWarning, NoVariantError
+
+Wanted = list[tuple[Needs, Request]]
+
+
+def check_destination(folder: Path, *, force: bool) -> None:
+    """Raise now, and not after the compiles."""
+    if os.path.lexists(folder) and not (folder.is_dir() and not any(folder.iterdir())):
+        if not (folder / MANIFEST).is_file():
+            raise InputError(f"{folder} exists and is not a bundle; choose another name")
+        if not force:
+            raise InputError(f"{folder} is a bundle already; give --force to replace it")
+        for name in sorted(
+            {file.name for file in folder.iterdir()} - {MANIFEST, SCORER, "entries", "models"}
+        ):
+            raise InputError(f"{folder} holds {name}, which is no part of a bundle; move that away first")
+    parent = next(each for each in folder.resolve().parents if each.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise InputError(f"cannot write {folder}: {parent} is not a writable folder")
+
+
+def wanted_by(parts: Sequence[Needs]) -> Wanted:
+    return [(part, request) for part in parts for request in part.find()]
+
+
+def count(wanted: Wanted) -> int:
+    return len({cache_key(request) for _, request in wanted})
+
+
+def report_refusals(parts: Sequence[Needs]) -> None:
+    for part in (part for part in parts if part.refused):
+        if not part.variants:
+            raise NoVariantError(part.refused[0])
+        message = (
+            f"leaving out {len(part.refused):,} calls that no variant admits; the first: {part.refused[0]}"
+        )
+        warnings.warn(message, KernelpickWarning, stacklevel=2)
+
+
+def build(parts: Sequence[Needs], wanted: Wanted, folder: Path, jobs: int, say: Callable[[str], None]) -> int:
+    """Returns how many binaries it had to compile. The cache keeps them, so a second run resumes."""
+    compiler = Compiler(stores.binary_cache(), settings.compile_timeout())
+
+    def make(job: tuple[Needs, Request]) -> bool:
+        part, request = job
+        try:
+            return not compiler.get(request, part.target).cached
+        except CompileError as error:
+            part.failed[request] = str(error)
+            if compiler.may_pass(request):
+                advice = "the bundle passes over its variant; build again to give it another try"
+                warnings.warn(f"{error}; {advice}", KernelpickWarning, stacklevel=1)
+            return False
+
+    entries, compiled = dict[str, bytes](), 0
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        while wanted:
+            compiled += sum(pool.map(make, wanted))
+            # A failure is stored too, so that a server passes over the same variants without compiling.
+            entries |= {cache_key(request): compiler.entry(request) for _, request in wanted}
+            if wanted := wanted_by(parts):
+                say(f"{count(wanted):,} more, in place of variants that did not compile or fit")
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        compiler.interrupt()
+    _write(parts, entries, folder)
+    return compiled
+
+
+def _write(parts: Sequence[Needs], entries: dict[str, bytes], folder: Path) -> None:
+    engines, files = list[Any](), _scorer()
+    for part in parts:
+        described, models = part.describe("models")
+        engines.append(described)
+        files |= models
+    kernels = {repr(each): each for part in parts for each in map(provenance, part.requests)}
+    about = {"kernelpick": __version__, "engines": engines, "kernels": [*kernels.values()]}
+    write_bundle(folder, about, entries, files)
+
+
+def _scorer() -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as scratch:
+        for folder in (stores.scorer_dir(), Path(scratch)):  # the first may be read-only
+            library.load(folder)
+            if file := library.built_in(folder):
+                return {f"{SCORER}/{file.name}": file.read_bytes()}
+    return {}

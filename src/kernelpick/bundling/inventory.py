@@ -1,0 +1,115 @@
+"""What the cache and bundles hold, and whether it is sound."""
+
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from kernelpick import settings, stores
+from kernelpick.cache import Bundle
+from kernelpick.cache.store import FORMAT
+from kernelpick.heuristics.scorer.library import damaged_in
+from kernelpick.jit.backend import backend, compiler_versions
+from kernelpick.jit.compiler import decode, read_key
+
+
+def chosen_bundles(folders: Sequence[Path] | None) -> list[Bundle]:
+    return [stores.open_bundle(folder) for folder in folders or settings.bundle_dirs()]
+
+
+def entries_of(bundle: Bundle) -> Iterator[tuple[str, bytes]]:
+    return filter(None, map(bundle.read, bundle.entries))
+
+
+def inventory(folders: Sequence[Path] | None) -> list[dict[str, Any]]:
+    """Of these bundles, or else of the cache and the bundles in use."""
+    found = []
+    if not folders:
+        binaries, timings = stores.binary_cache(), stores.timings_cache()
+        measured = [f"problems measured: {sum(1 for _ in timings.items()):,}"]
+        found += [
+            _summary("binaries", binaries.folder, binaries.items(), _other_formats(), binaries.limit),
+            _summary("timings", timings.folder, (), measured),
+        ]
+    for bundle in chosen_bundles(folders):
+        engines = [
+            "{name} on {target[arch]} ({target[product]}), ".format(**part)
+            + ("with its model" if part["models"] else "by the prior")
+            for part in bundle.about["engines"]
+        ]
+        found.append(_summary("bundle", bundle.folder, entries_of(bundle), engines))
+    return found
+
+
+def cache_faults(*, mend: bool) -> list[str]:
+    faults = [*stores.binary_cache().verify(mend=mend), *stores.timings_cache().verify(mend=mend)]
+    for file in damaged_in(stores.scorer_dir()):
+        faults.append(f"{file} is damaged")
+        if mend:
+            file.unlink()
+    return faults
+
+
+def bundle_faults(bundle: Bundle) -> list[str]:
+    faults = bundle.verify()
+    for kind, theirs in sorted({(each["kind"], each["compiler"]) for each in bundle.about["kernels"]}):
+        ours = backend(kind).build() if compiler_versions().get(kind) else "not installed"
+        if ours != theirs:
+            faults.append(
+                f"{bundle.folder} was built for another compiler: {kind} {theirs}, and this is {ours}"
+            )
+    return faults
+
+
+def clear_cache(*, timings: bool) -> int:
+    """Returns the bytes freed."""
+    caches = [stores.binary_cache(), *([stores.timings_cache()] if timings else [])]
+    folders = [stores.scorer_dir(), *(cache.folder for cache in caches)]
+    before = sum(map(_bytes_in, folders))
+    for cache in caches:
+        cache.clear()
+    for each in stores.scorer_dir().glob("*"):  # by name, in case the cache was given a folder in use
+        if re.fullmatch(r"scorer-\w+\.so|tmp\w{8}", each.name):
+            shutil.rmtree(each) if each.is_dir() else each.unlink()
+    return before - sum(map(_bytes_in, folders))
+
+
+def _summary(
+    kind: str,
+    folder: Path,
+    entries: Iterable[tuple[str, bytes]],
+    notes: list[str],
+    limit: float | None = None,
+) -> dict[str, Any]:
+    counts, sizes = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
+    for key, entry in entries:
+        counts[row := _row(key, entry)] += 1
+        sizes[row] += len(entry)
+    contents = [
+        dict(zip(("kernel", "arch", "compiler"), row, strict=True))
+        | {"count": counts[row], "bytes": sizes[row]}
+        for row in sorted(counts)
+    ]
+    whole = {"kind": kind, "folder": str(folder), "bytes": _bytes_in(folder), "limit": limit}
+    return whole | {"contents": contents, "notes": notes}
+
+
+def _row(key: str, entry: bytes) -> tuple[str, ...]:
+    if (parts := read_key(key)) is None:
+        return "(other)", "", ""
+    result = decode(entry)
+    return "(refused)" if isinstance(result, str) else result.name, parts.arch, f"{parts.kind} {parts.build}"
+
+
+def _other_formats() -> list[str]:
+    return [
+        f"{folder} has cache format {folder.name[1:]}, and this kernelpick uses {FORMAT}; it is left alone"
+        for folder in sorted(settings.cache_dir().glob("v*"))
+        if folder.name[1:].isdecimal() and int(folder.name[1:]) != FORMAT
+    ]
+
+
+def _bytes_in(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

@@ -1,0 +1,174 @@
+"""The commands `bundle` and `cache`."""
+
+import itertools
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelpick.cli.common import JsonOption, print_json, print_table, resolve_target
+from kernelpick.variants.errors import InputError, KernelpickError
+
+BundlesArgument = Annotated[
+    list[Path] | None,
+    typer.Argument(metavar="[BUNDLE]...", help="Default: the cache, and what KERNELPICK_BUNDLE names."),
+]
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(bundle)
+    cache = typer.Typer(rich_markup_mode=None, invoke_without_command=True)
+    cache.callback(help="List, verify or clear the cache, and look into bundles.")(_by_default)
+    cache.command("list")(list_entries)
+    for command in (verify, clear, warm):
+        cache.command()(command)
+    app.add_typer(cache, name="cache")
+
+
+def bundle(
+    engines: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[ENGINE]...", help="Names or folders. Default: those that --calls recorded."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="The bundle's folder.")] = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option(help="An arch or a product; repeat for more. Default: the GPU present."),
+    ] = None,
+    problem: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--problem",
+            "-p",
+            help="Every combination of, say, m=1..4096,n=4096,11008,k=4096,dtype=bf16; repeat for more. "
+            "With several engines, start this and the next two with the engine, as in gemm:m=1.",
+        ),
+    ] = None,
+    problems: Annotated[list[str] | None, typer.Option(metavar="FILE", help="A table of problems.")] = None,
+    vary: Annotated[
+        list[str] | None, typer.Option(help="Take each of --problems and --calls at all of, say, m=1..4096.")
+    ] = None,
+    calls: Annotated[
+        list[Path] | None, typer.Option(metavar="DIR", help="A folder that KERNELPICK_RECORD filled.")
+    ] = None,
+    batch_invariant: Annotated[
+        bool, typer.Option("--batch-invariant", help="Also serve batch-invariant mode.")
+    ] = False,
+    max_workspace: Annotated[
+        list[str] | None, typer.Option(metavar="SIZE", help="Also serve this limit, such as 0 or 32MiB.")
+    ] = None,
+    only_count: Annotated[bool, typer.Option("--count", help="Only say how many binaries it takes.")] = False,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Compiles at once. Default: one a core.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the bundle that is there.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Compile all that given problems need into a read-only bundle, with no GPU."""
+    from kernelpick.bundling import build
+    from kernelpick.bundling.gather import gather
+    from kernelpick.bundling.needs import Needs
+    from kernelpick.heuristics.wishes import Wishes
+    from kernelpick.settings import read_size
+
+    def say(text: str) -> None:
+        print(text, file=sys.stderr if as_json else sys.stdout, flush=True)
+
+    if not only_count:
+        if out is None:
+            raise InputError("give --out, the bundle's folder, or --count")
+        build.check_destination(out, force=force)
+    limits = [read_size("--max-workspace", text) for text in max_workspace or []]
+    modes = itertools.product([None, *limits], [None, True] if batch_invariant else [None])
+    extra = [Wishes(max_workspace=limit, batch_invariant=invariant) for limit, invariant in modes][1:]
+    targets = dict.fromkeys(map(resolve_target, target) if target else [resolve_target(None)])
+    gathered = gather(engines or [], problem or [], problems or [], calls or [], vary or [])
+    parts = [Needs(engine, each, own, extra) for engine, own in gathered.items() for each in targets]
+    wanted = build.wanted_by(parts)
+    build.report_refusals(parts)
+    result: dict[str, object] = {"binaries": build.count(wanted)}
+    say(f"{result['binaries']:,} binaries")
+    for part in parts:
+        sizes = f"{len(part.requests):,} of {len(part.variants):,} variants, for {part.calls:,} calls"
+        say(f"  {part.spec.name} on {part.target}: {sizes}")
+    if out and not only_count:
+        compiled = build.build(parts, wanted, out, jobs or len(os.sched_getaffinity(0)), say)
+        total = build.count([(part, each) for part in parts for each in part.requests])
+        failed = build.count([(part, each) for part in parts for each in part.failed])
+        size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
+        result = {"binaries": total - failed, "failed": failed, "compiled": compiled, "bytes": size}
+        say(f"Wrote {out}: {total - failed:,} binaries, {compiled:,} of them compiled now; {_size(size)}")
+        say(f"Serve with KERNELPICK_BUNDLE={out.absolute()} KERNELPICK_NO_COMPILE=1")
+    if as_json:
+        print_json(result)
+
+
+def _by_default(context: typer.Context, as_json: JsonOption = False) -> None:
+    if context.invoked_subcommand is None:
+        list_entries(as_json=as_json)
+
+
+def list_entries(bundles: BundlesArgument = None, as_json: JsonOption = False) -> None:
+    """Show what the cache and bundles hold, by kernel, arch and compiler."""
+    from kernelpick.bundling.inventory import inventory
+
+    stores = inventory(bundles)
+    if as_json:
+        print_json(stores)
+        return
+    for store in stores:
+        limit = f" of at most {_size(store['limit'])}" if store["limit"] is not None else ""
+        print(f"{store['kind']} in {store['folder']}: {_size(store['bytes'])}{limit}")
+        if store["contents"]:
+            print_table(list(store["contents"][0]), [list(row.values()) for row in store["contents"]])
+        for note in store["notes"]:
+            print(f"  {note}")
+
+
+def verify(
+    bundles: BundlesArgument = None,
+    mend: Annotated[bool, typer.Option("--mend", help="Remove what is damaged from the cache.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Check every checksum, and that each bundle suits this compiler. Exits with 1 if not."""
+    from kernelpick.bundling.inventory import bundle_faults, cache_faults, chosen_bundles
+
+    damaged = [] if bundles else cache_faults(mend=mend)
+    unfit = [fault for each in chosen_bundles(bundles) for fault in bundle_faults(each)]
+    faults = unfit if mend else damaged + unfit
+    if as_json:
+        print_json({"ok": not faults, "faults": faults, "mended": damaged if mend else []})
+    else:
+        lines = [*(f"mended: {each}" for each in damaged if mend), *faults]
+        print("\n".join(lines) or "All is sound.")
+    if faults:
+        advice = "" if unfit else "; a launch treats them as misses, and --mend removes them"
+        raise KernelpickError(f"faults found: {len(faults):,}{advice}")
+
+
+def clear(
+    timings: Annotated[
+        bool, typer.Option("--timings", help="Also forget the winners that mode `measure` found.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove the cached binaries. Models, sweeps and bundles stay."""
+    from kernelpick.bundling.inventory import clear_cache
+
+    freed = clear_cache(timings=timings)
+    print_json({"freed_bytes": freed}) if as_json else print(f"Freed {_size(freed)}.")
+
+
+def warm(bundles: BundlesArgument = None, as_json: JsonOption = False) -> None:
+    """Load every binary of the bundles on this GPU, so that Triton builds its C launchers now."""
+    from kernelpick.bundling.warming import warm_launchers
+
+    loaded, folder = warm_launchers(bundles)
+    if as_json:
+        print_json({"loaded": loaded, "folder": folder})
+    else:
+        print(f"Loaded {loaded:,} binaries. Their launchers are in {folder}.")
+
+
+def _size(size: float) -> str:
+    return f"{size / 2**20:,.1f} MiB"
