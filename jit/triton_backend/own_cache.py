@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -31,9 +32,12 @@ _libraries: dict[str, bytes] = {}  # so that none is built twice in a process th
 
 
 class Guard:
-    """`with Guard(...)`. Without `may_compile`, a kernel that is not in the folder is an error."""
+    """`with Guard(...)`. Unless `may_compile`, a kernel that is not in the folder is an error.
 
-    def __init__(self, spare: Cache, *, may_compile: bool = True) -> None:
+    Both arguments are functions, since most launches need neither answer.
+    """
+
+    def __init__(self, spare: Callable[[], Cache], may_compile: Callable[[], bool]) -> None:
         self.spare, self.may_compile = spare, may_compile
         self._scratch: Path | None = None
 
@@ -77,7 +81,7 @@ class _Checked:
             data = file.read_bytes()
             if Path(f"{file}{_CHECKSUM}").read_bytes() == digest(data).encode():
                 return self._path(filename, data, file)
-        spare = _libraries.get(key) or self._guard.spare.get(key)
+        spare = _libraries.get(key) or self._guard.spare().get(key)
         return None if spare is None else self._path(filename, spare, None)
 
     def put(self, data: object, filename: str, binary: bool = True) -> str:
@@ -86,7 +90,7 @@ class _Checked:
             _replace(file, content)
             _replace(Path(f"{file}{_CHECKSUM}"), digest(content).encode())
         except OSError:
-            self._guard.spare.put(self._spare_key(filename), content)
+            self._guard.spare().put(self._spare_key(filename), content)
             if filename.endswith(_LIBRARY):
                 _libraries[self._spare_key(filename)] = content
             return self._path(filename, content, None)
@@ -99,7 +103,7 @@ class _Checked:
                 names = json.loads(Path(listing).read_bytes())["child_paths"]
                 if all((group := {name: self.get_file(name) for name in names}).values()):
                     return group
-        if not self._guard.may_compile:
+        if not self._guard.may_compile():
             raise MissingBinaryError(
                 f"Triton compiles decorated kernels, and its cache {folder()} lacks this one; "
                 "fill that folder by running the program once with compiling allowed"

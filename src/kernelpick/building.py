@@ -53,7 +53,7 @@ def guarding_triton() -> AbstractContextManager[None]:
     """Around whatever may make Triton use its own cache folder in this process."""
     from kernelpick.jit.triton_backend.own_cache import Guard
 
-    return Guard(stores.binary_cache(), may_compile=settings.may_compile())
+    return Guard(stores.binary_cache, settings.may_compile)
 
 
 @contextmanager
