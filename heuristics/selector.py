@@ -62,12 +62,12 @@ class Selector:
 
     def pick(self, problem: Problem, wishes: Wishes | None = None) -> Variant:
         if not wishes:
-            shortcuts = self._kept_shortcuts(None, (), not problem._given)
+            shortcuts = self._kept_shortcuts(None, (), not problem.given)
         elif wishes.singles_out:
             shortcuts = []
         else:
             shortcuts = self._kept_shortcuts(
-                wishes.max_workspace, self._held(problem, wishes), not problem._given
+                wishes.max_workspace, self._held(problem, wishes), not problem.given
             )
         for scorer, variants, reads_tensors in shortcuts:
             row = scorer.best(problem.env if reads_tensors else problem.symbols)

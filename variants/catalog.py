@@ -16,6 +16,7 @@ from kernelpick.variants.template import TEMPLATE, Template, Variant
 
 MAX_POINTS = 20_000_000
 MAX_VALUES = 400_000_000  # points times fields; each takes four bytes
+_CHUNK = 2**16  # rows that are evaluated together, which bounds the memory of a formula's parts
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,14 +37,17 @@ class Catalog(Sequence[Variant]):
                 f"{largest.name!r} has {largest.points:,}. Shorten its enums, or use grid_variants"
             )
         coder = _Coder(templates)
-        parts = []
+        codes, end = np.empty((len(coder.names), points), dtype=np.uint32), 0
         for template in templates:
-            identity = {TEMPLATE: (str(template.id),)}
-            codes = np.concatenate([coder.cross({**identity, **block}) for block in template.blocks], axis=1)
+            start, identity = end, {TEMPLATE: (str(template.id),)}
+            for block in template.blocks:
+                end += coder.cross({**identity, **block}, codes[:, end:])
             if constraints := template.constraints_in(context):
-                codes = codes[:, cls(templates, coder.levels, codes).where(constraints, context)]
-            parts.append(_distinct(codes) if len(template.blocks) > 1 else codes)
-        return cls(templates, coder.levels, np.concatenate(parts, axis=1))
+                own = cls(templates, coder.levels, codes[:, start:end])
+                end = start + _keep(own.codes, own.where(constraints, context))
+            if len(template.blocks) > 1:
+                end = start + _keep(codes[:, start:end], _firsts(codes[:, start:end]))
+        return cls(templates, coder.levels, codes[:, :end].copy() if end < points / 2 else codes[:, :end])
 
     @classmethod
     def of(cls, templates: Sequence[Template], variants: Sequence[Variant]) -> Catalog:
@@ -98,9 +102,11 @@ class Catalog(Sequence[Variant]):
     def where(self, conditions: Sequence[Expr], env: Env) -> NDArray[np.bool_]:
         """The rows where every condition is true."""
         mask = np.ones(len(self), dtype=bool)
-        for condition in conditions:
-            (result,) = evaluate_columns([condition], {**env, **self.columns(condition.refs)})
-            mask &= as_mask(result, len(self))
+        for start in range(0, len(self), _CHUNK):
+            part = self[start : start + _CHUNK]
+            for condition in conditions:
+                (result,) = evaluate_columns([condition], {**env, **part.columns(condition.refs)})
+                mask[start : start + _CHUNK] &= as_mask(result, len(part))
         return mask
 
 
@@ -120,25 +126,35 @@ class _Coder:
             self.levels[name].append(value)
         return code
 
-    def cross(self, block: Mapping[str, Sequence[Value]]) -> NDArray[np.uint32]:
+    def cross(self, block: Mapping[str, Sequence[Value]], codes: NDArray[np.uint32]) -> int:
+        """Write the block's points at the start of `codes`, and say how many they are."""
         axes = [[self.code(name, value) for value in block[name]] for name in self.names]
-        size = math.prod(map(len, axes))
+        run = size = math.prod(map(len, axes))
         if size == 1:
-            return np.array(axes, dtype=np.uint32)
-        codes = np.empty((len(axes), size), dtype=np.uint32)
-        run = size
+            codes[:, :1] = axes
+            return 1
         for column, axis in zip(codes, axes, strict=True):
             run //= len(axis)
-            column.reshape(-1, len(axis), run)[:] = np.array(axis)[:, None]
-        return codes
+            column[:size].reshape(-1, len(axis), run)[:] = np.array(axis)[:, None]
+        return size
 
 
-def _distinct(codes: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    """The first of each repeated point, in the order given."""
-    order = np.lexsort(codes)
-    first = np.zeros(len(order), dtype=bool)
-    first[:1] = True
+def _keep(codes: NDArray[np.uint32], mask: NDArray[np.bool_]) -> int:
+    """Move these points to the front, and say how many they are."""
+    count = int(mask.sum())
     for column in codes:
-        ordered = column[order]
-        first[1:] |= ordered[1:] != ordered[:-1]
-    return codes[:, np.sort(order[first])]
+        column[:count] = column[mask]
+    return count
+
+
+def _firsts(codes: NDArray[np.uint32]) -> NDArray[np.bool_]:
+    """The points that repeat no earlier one."""
+    keys, span = np.zeros(codes.shape[1], dtype=np.int64), 1
+    for column in codes:
+        levels = int(column.max(initial=0)) + 1
+        if span * levels >= 2**63:
+            keys, span = np.unique(keys, return_inverse=True)[1], len(keys)
+        keys, span = keys * levels + column, span * levels
+    mask = np.zeros(len(keys), dtype=bool)
+    mask[np.unique(keys, return_index=True)[1]] = True
+    return mask

@@ -1,7 +1,7 @@
 """Engines: one operation each, with the packs that can run it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -14,7 +14,6 @@ from kernelpick.variants.fields import Field
 from kernelpick.variants.matcher import Matcher
 from kernelpick.variants.problem import Problem, Signature
 from kernelpick.variants.template import TEMPLATE, Template, Variant
-from kernelpick.variants.workload import Workload
 
 # "once_checked": when named, and unasked once a sweep has put the variant on a model's shortlist.
 Runs: TypeAlias = Literal["always", "once_checked", "when_named"]
@@ -57,16 +56,6 @@ class EngineSpec:
     @cached_property
     def _by_template(self) -> dict[str, tuple[Template, Pack]]:
         return {str(each.id): (each, pack) for pack in self.packs for each in pack.templates}
-
-    @cached_property
-    def workload(self) -> Workload:
-        if len(self.packs) == 1:
-            return self.packs[0].dispatch.workload
-        return tuple(
-            replace(work, when=op("and", pack.holds, work.when))
-            for pack in self.packs
-            for work in pack.dispatch.workload
-        )
 
     @cached_property
     def workspace(self) -> Expr:

@@ -129,6 +129,7 @@ class TensorSpec:
         dtype = dtype_name(evaluate(self.dtype, env))
         if dtype not in DTYPES:
             raise InputError(f"the dtype of {self.name} is {dtype!r}; {suggest(dtype, DTYPES)}")
+        whole(math.prod(dims) * DTYPES[dtype].size, f"the bytes of {self.name}")
         return Layout.contiguous(dtype, dims)
 
 
@@ -138,7 +139,7 @@ class Problem:
     def __init__(self, signature: Signature, symbols: Env, given: Mapping[str, Layout] | None = None) -> None:
         self.signature = signature
         self.symbols = symbols  # under their full names, such as `problem.m`
-        self._given = given or {}
+        self.given = given or {}  # the layouts that came from real tensors
 
     @property
     def values(self) -> dict[str, Value]:
@@ -148,7 +149,7 @@ class Problem:
     def layouts(self) -> Mapping[str, Layout]:
         """Of the tensors that are present."""
         return {
-            name: self._given.get(name) or spec.layout(self.symbols)
+            name: self.given.get(name) or spec.layout(self.symbols)
             for name, spec in self.signature.tensors.items()
             if not spec.optional or self.symbols[f"problem.{name}"]
         }

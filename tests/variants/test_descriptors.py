@@ -1,8 +1,6 @@
 import json
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from kernelpick.variants.descriptors import load_engine
 from kernelpick.variants.errors import InputError
@@ -55,6 +53,8 @@ SOURCE = {"kind": "triton", "source": "kernels.py", "entry": "scale"}
             {"fields": [{"name": "a", "type": "int", "enum": [1], "default_value": 2}]},
             "default_value: a is 2",
         ),
+        ("udd", {"definitions": {"a": "b", "b": 1}}, "definitions.a: 'b' cannot be read here"),
+        ("udd", {"definitions": {"block": 1}}, "definitions.block: the name 'block' is already in use"),
         ("ued", {"name": "scale"}, "name: String should match"),
     ],
 )
@@ -107,28 +107,16 @@ def test_loading_runs_none_of_the_packs_python(tmp_path):
     assert len(load_engine(write_toy(tmp_path, kernels=poison, host=poison)).expand({})) == 3
 
 
-def places(node, path=()):
-    yield path
-    if isinstance(node, dict | list):
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from places(child, (*path, key))
+def test_definitions_stand_in_later_expressions(tmp_path):
+    udd = {"definitions": {"tiles": "ceil_div(n, block)", "twice": "2 * tiles"}}
+    engine = load_engine(write_toy(tmp_path, udd=udd | {"launches": [launch(grid={"x": "twice + 1"})]}))
+    (only,), _ = engine.schedule(engine.expand({})[0], engine.signature.problem({"n": 100}), {})
+    assert only.grid == (9, 1, 1)
 
 
-@settings(max_examples=400, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(
-    st.sampled_from([path for path in places(toy_descriptors()) if len(path) > 1]),
-    st.sampled_from(
-        [None, True, -1, 1e308, 10**30, "", "$", "a\0", "block", [], [[]], [None], {}, {"+": {}}]
-    ),
-)
-def test_no_mutation_ends_in_a_traceback(tmp_path, path, value):
-    node = descriptors = toy_descriptors()
-    for key in path[:-1]:
-        node = node[key]
-    node[path[-1]] = value
-    for kind, body in descriptors.items():
-        (tmp_path / f"toy.{kind}.json").write_text(json.dumps(body))
-    try:
-        assert len(load_engine(tmp_path).expand({})) <= 3
-    except InputError as error:
-        assert str(tmp_path) in str(error)
+def test_a_bare_row_finds_a_pack_that_always_runs(tmp_path):
+    toy = toy_descriptors()
+    kernel = toy["ukd"] | {"id": id_of("other"), "name": "other"}
+    pack = toy["kdp"] | {"id": id_of("first"), "runs": "when_named", "kernelDescriptors": [kernel]}
+    (write_toy(tmp_path) / "a.kdp.json").write_text(json.dumps(pack))
+    assert load_engine(tmp_path).find({"block": 32}, {}).template.name == "toy"

@@ -76,7 +76,7 @@ class Builder:
             return None
         fields = {name: field for each in slots.values() if each for name, field in each.fields.items()}
         own = [found for found in folder.all(Kdp) if found.descriptor.engine == ued.id]
-        if not own and ued.id not in folder.asked_by_faulty_files:
+        if not own and "kdp" not in folder.faulty_types:
             place.report("the engine has no pack; add a *.kdp.json whose 'engine' is this id")
         packs = []
         for found in own:

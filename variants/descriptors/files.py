@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from kernelpick.variants.errors import InputError
 
 MAX_FILE_BYTES = 64 * 2**20
-MAX_NESTING = 600  # of brackets; each level of an expression takes two
+MAX_NESTING = 300  # of brackets; each level of an expression takes two
 
 Kind: TypeAlias = Literal["fault", "needs_hipdnn", "note"]
 

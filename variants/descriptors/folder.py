@@ -1,5 +1,7 @@
 """Every descriptor under a folder, by type and id."""
 
+# ruff: noqa: PTH118, PTH120, PTH114
+
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -38,9 +40,12 @@ class Folder:
         self.files = 0
         self.heuristics: list[Place] = []  # the UHD files, not yet read
         self.asked_by_faulty_files: set[UUID] = set()
+        self.faulty_types: set[str] = set()
         self._of_faulty_files: set[UUID] = set()
         self._found: dict[type, dict[UUID, list[Found[Any]]]] = {schema: {} for schema in SCHEMAS.values()}
-        self._real_root, self._paths = root.resolve(), dict[tuple[Path, str], Path]()
+        self._real_root = root.resolve()
+        self._paths: dict[str, Path] = {}
+        self._parents: dict[str, Path | None] = {}  # None if outside
         for file in _walk(root) if files is None else files:
             if suffix := type_of(file):
                 self._read(suffix, Place(file, "", findings))
@@ -64,14 +69,20 @@ class Folder:
 
     def path(self, relative: str, place: Place) -> Path | None:
         """A path given relative to a descriptor, which may not leave the folder."""
-        key = (place.file.parent, relative)
-        if key not in self._paths:
-            path = Path(os.path.realpath(key[0] / relative.replace("\0", "")))
-            if not path.is_relative_to(self._real_root):
+        # Strings, not Paths, and each folder resolved once: a pack may name ten thousand files.
+        given = os.path.join(os.path.dirname(place.file), relative.replace("\0", ""))
+        if given not in self._paths:
+            parent, name = os.path.split(given)
+            if name in ("", ".", "..") or os.path.islink(given):
+                parent, name = os.path.split(os.path.realpath(given))
+            if parent not in self._parents:
+                real = Path(os.path.realpath(parent))
+                self._parents[parent] = real if real.is_relative_to(self._real_root) else None
+            if (inside := self._parents[parent]) is None:
                 place.report(f"{relative!r} lies outside {self.root}; move it into that folder")
                 return None
-            self._paths[key] = path
-        return self._paths[key]
+            self._paths[given] = inside / name
+        return self._paths[given]
 
     def _read(self, suffix: str, place: Place) -> None:
         self.files += 1
@@ -84,6 +95,7 @@ class Folder:
         if descriptor:
             self._add(Found(descriptor, place))
             return
+        self.faulty_types.add(suffix)
         for own, each in _ID.findall(text or ""):
             (self._of_faulty_files if own else self.asked_by_faulty_files).add(UUID(each))
 
@@ -120,7 +132,7 @@ def _walk(root: Path) -> Iterator[Path]:
     """Hidden folders and links to folders are not entered."""
     for parent, folders, names in os.walk(root):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (Path(parent, name) for name in sorted(names) if ".json" in name.lower())
+        yield from map(Path(parent).joinpath, sorted(name for name in names if ".json" in name.lower()))
 
 
 def _arch(found: Found[Any]) -> list[str]:

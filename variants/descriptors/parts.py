@@ -91,7 +91,7 @@ class Part(BaseModel):
         return data
 
     def _require_one(self, *keys: str) -> None:
-        if sum(getattr(self, key) is not None for key in keys) != 1:
+        if [self.__dict__[key] is None for key in keys].count(False) != 1:
             raise ValueError(f"give exactly one of {', '.join(map(repr, keys[:-1]))} and {keys[-1]!r}")
 
 

@@ -88,15 +88,15 @@ class Ukd(Descriptor):
 
     kernel_source: AnySource | None = None
     sources: Annotated[dict[Name, AnySource], Field(min_length=1)] | None = None
-    metadata: dict[str, Any] = {}
-    enum: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    metadata: dict[str, Any] = Field(default_factory=dict)  # quicker than copying a default
+    enum: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
     grid_variants: (
         Annotated[list[dict[str, Any]], Field(min_length=1, max_length=MAX_GRID_VARIANTS)] | None
     ) = None
     fields: list[str] | None = None
-    constraints: list[Formula] = []
+    constraints: list[Formula] = Field(default_factory=list)
     priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
-    arch: Archs = []
+    arch: Archs = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _one_kind_of_source(self) -> Self:

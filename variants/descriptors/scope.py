@@ -68,7 +68,7 @@ class Scope:
             full = parse(source).substitute(resolve)
             if self.aliases:
                 check_size(full)
-            expr = with_layout_names(full)
+            expr = with_layout_names(full) if self.aliases or self.left_to_hipdnn else full
         for fault in dict.fromkeys(faults):
             place.report(fault)
         return Lit(True) if faults else expr

@@ -3,8 +3,8 @@
 import ast
 import math
 import re
-from collections.abc import Iterator
-from itertools import count, pairwise
+from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from kernelpick.variants.errors import InputError, suggest
@@ -12,9 +12,9 @@ from kernelpick.variants.expr.operators import OPERATORS
 from kernelpick.variants.expr.scalar import evaluate
 from kernelpick.variants.expr.tree import LIST, Expr, Lit, Op, Ref
 
-MAX_DEPTH = 256
+MAX_DEPTH = 100  # Python's stack must hold it, inside the prior's formulas
 MAX_TEXT = 10_000
-MAX_NODES = 100_000
+MAX_NODES = 20_000
 MAX_INTEGER = 2**63 - 1
 
 _WORDS = {"true": True, "false": False, "null": None}
@@ -44,16 +44,37 @@ _DOLLAR_OUTSIDE_QUOTES = re.compile(r"""('[^']*'|"[^"]*")|\$(?=[A-Za-z_])""")
 _JSON_STRING = re.compile(r"\$\$|\$[A-Za-z_][\w.]*\Z")
 
 
+class _Budget:
+    def __init__(self, depth: int = MAX_DEPTH, nodes: int = MAX_NODES) -> None:
+        self.depth, self.nodes, self.spent = depth, nodes, 0
+
+    def spend(self, depth: int) -> None:
+        """On one node, at this depth."""
+        self.spent += 1
+        if self.spent > self.nodes:
+            raise InputError(f"an expression may have at most {self.nodes:,} operations and operands")
+        if depth > self.depth:
+            raise InputError(f"an expression may nest at most {self.depth} levels deep")
+
+
 def parse(source: Any, *, infix: bool = True) -> Expr:
-    """Read an expression. A string at the root is infix text, unless `infix` is false."""
+    """Read an expression. A string at the root is infix text, unless `infix` is false.
+
+    A model's features are read that way. They are made from descriptors' formulas, so their limits are wider.
+    """
     if not (infix and isinstance(source, str)) or _JSON_STRING.match(source):
-        return _from_json(source, 0, count())
+        return _from_json(source, 0, _Budget() if infix else _Budget(256, 2**17))
+    return _from_infix(source)
+
+
+@lru_cache(maxsize=1024)  # a dispatch's launches repeat each other's formulas
+def _from_infix(source: str) -> Expr:
     if len(source) > MAX_TEXT:
         raise InputError(f"an expression is limited to {MAX_TEXT:,} characters; this has {len(source):,}")
     shown = source if len(source) <= 120 else source[:117] + "..."
     try:
         text = _DOLLAR_OUTSIDE_QUOTES.sub(lambda match: match[1] or "", source.strip())
-        return _from_python(ast.parse(text, mode="eval").body, 0, count())
+        return _from_python(ast.parse(text, mode="eval").body, 0, _Budget())
     except SyntaxError as error:
         raise InputError(f"cannot read the expression {shown!r}: {error.msg}") from None
     except (RecursionError, MemoryError):
@@ -64,16 +85,16 @@ def parse(source: Any, *, infix: bool = True) -> Expr:
 
 def check_size(expr: Expr) -> None:
     """The limits, for an expression that was put together from several."""
-    nodes, pending = count(), [(expr, 0)]
+    budget, pending = _Budget(), [(expr, 0)]
     while pending:
         node, depth = pending.pop()
-        _count_node(depth, nodes)
+        budget.spend(depth)
         if isinstance(node, Op):
             pending += [(arg, depth + 1) for arg in node.args]
 
 
-def _from_json(node: Any, depth: int, nodes: Iterator[int]) -> Expr:
-    _count_node(depth, nodes)
+def _from_json(node: Any, depth: int, budget: _Budget) -> Expr:
+    budget.spend(depth)
     if isinstance(node, str) and node.startswith("$"):
         if node == "$":
             raise InputError("a reference needs a name after '$'")
@@ -90,22 +111,22 @@ def _from_json(node: Any, depth: int, nodes: Iterator[int]) -> Expr:
             raise InputError(f"unknown operator {name!r}; {suggest(name, OPERATORS.keys() - {LIST})}")
     args = []
     for arg in given if isinstance(given, list) else [given]:
-        args.append(_from_json(arg, depth + 1, nodes))
+        args.append(_from_json(arg, depth + 1, budget))
     return _operation(name, *args)
 
 
-def _from_python(node: ast.expr, depth: int, nodes: Iterator[int]) -> Expr:
-    _count_node(depth, nodes)
+def _from_python(node: ast.expr, depth: int, budget: _Budget) -> Expr:
+    budget.spend(depth)
 
     def sub(child: ast.expr) -> Expr:
-        return _from_python(child, depth + 1, nodes)
+        return _from_python(child, depth + 1, budget)
 
     match node:
+        case ast.Name(word):
+            return Lit(_WORDS[word]) if word in _WORDS else Ref(word)
         case ast.Constant(value):
             return _literal(value)
-        case ast.Name(word) if word in _WORDS:
-            return Lit(_WORDS[word])
-        case ast.Name() | ast.Attribute() | ast.Subscript():
+        case ast.Attribute() | ast.Subscript():
             return Ref(_path(node))
         case ast.List(items) | ast.Tuple(items):
             return _operation(LIST, *map(sub, items))
@@ -170,10 +191,3 @@ def _operation(name: str, *args: Expr) -> Expr:
         if numbers and evaluate(operation, {}) is None:
             raise InputError(f"{base} ** {exponent} is too large; a number must be below 1.8e308")
     return operation
-
-
-def _count_node(depth: int, nodes: Iterator[int]) -> None:
-    if next(nodes) >= MAX_NODES:
-        raise InputError(f"an expression may have at most {MAX_NODES:,} operations and operands")
-    if depth > MAX_DEPTH:
-        raise InputError(f"an expression may nest at most {MAX_DEPTH} levels deep")
