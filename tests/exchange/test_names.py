@@ -95,6 +95,5 @@ def test_in_the_terminal(cli, odd_toy, capsys):
     problem = ["--target", "gfx942", "-p"]
     for args in (["expand"], ["explain", *problem, "n=64"], ["explain", *problem, "n=1"]):
         ran = cli(args[0], odd_toy, *args[1:])
-        assert "[/bold][red]" in ran.out + ran.err
-    table = cli("expand", odd_toy).out
-    assert len(table.splitlines()) == 4 and "\x1b" not in table
+        assert "[/bold][red]" in ran.out + ran.err and "\x1b" not in ran.out + ran.err
+    assert len(cli("expand", odd_toy).out.splitlines()) == 4
