@@ -11,10 +11,12 @@ def arrange(signature: Signature, args: Sequence[Any], named: Mapping[str, Any])
     """A call's tensors in their declared order, with None for each that is not given."""
     order = signature.tensors
     if len(args) > len(order):
+        signature.check_runnable()
         raise InputError(f"got {len(args)} tensors; the engine takes {', '.join(order)}")
     tensors = [*args, *[None] * (len(order) - len(args))]
     for name, tensor in named.items():
         if name not in order:
+            signature.check_runnable()
             raise InputError(f"the engine has no tensor {name!r}; {suggest(name, order)}")
         place = list(order).index(name)
         if place < len(args):

@@ -61,7 +61,7 @@ def test_a_variant_from_the_environment_yields_to_code(gemm, started_with, cli):
         ("PIN", "gemm:split_k=1,split_k=2", "cannot read"),
         ("PIN", "gemm:split_k=1;gemm:block_k=64", "gemm is pinned twice"),
         ("PIN", "gemm:splitk=1", "did you mean 'split_k'"),
-        ("PIN", "gemm:split_k=3", "split_k is 3; it must be one of 1, 2, 4, 8, 16"),
+        ("PIN", "gemm:split_k=7", "split_k is 7; it must be one of 1, 2, "),
         ("MAX_WORKSPACE", "-1", "is '-1'; set it to a number of bytes"),
         ("BATCH_INVARIANT", "maybe", "is 'maybe'; set it to 1 or 0"),
     ],

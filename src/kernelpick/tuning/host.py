@@ -20,6 +20,7 @@ DEFAULT_ERROR_FLOOR = 1e-5
 
 class Host:
     def __init__(self, engine: EngineSpec) -> None:
+        engine.signature.check_runnable()
         if engine.host is None:
             raise InputError(f"{engine.name} has no 'host' in its *.ued.json, so it has no inputs to run on")
         self.path = engine.host
