@@ -1,28 +1,50 @@
 """The untrained prior: a launch's time, estimated from what it does and from the target's published facts.
 
-The constants are round figures for any current GPU. The estimate serves to order variants, not to time them.
+The constants are round figures. The estimate serves to order variants, not to time them.
 """
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from kernelpick.variants.expr import Expr, Lit, op
 from kernelpick.variants.target import Target
 from kernelpick.variants.workload import Work, Workload
 
-LAUNCH_SECONDS = 2e-6
 CYCLE_SECONDS = 1 / 1.7e9
-SIMDS = 4  # in a compute unit, each with its own registers and matrix unit
 LOAD_CYCLES = 800  # the round trip of a load from device memory
 WARP_STEP_CYCLES = 16  # a warp's addresses, masks and barrier in one step
 L2_BYTES_PER_CYCLE = 32  # for one compute unit: half its port, as all of them contend
 SHARED_BYTES_PER_CYCLE = 128
-STAGED_BYTES_PER_CYCLE = 4  # that one warp moves through its registers, when loads are not vectorised
 BASE_REGISTERS = 48  # of a thread, for addresses and indices
 GENERAL_REGISTERS = 256  # CDNA has as many again, but only matrix instructions can use those
-MATRIX_TILE = {"amd": 32 * 32, "nvidia": 16 * 8}  # the accumulators of one warp's matrix instruction
+MATRIX_DEPTH = 16  # of a matrix instruction, in 16-bit elements
 NOMINAL_BYTES = 2**24  # that a launch with no hints is taken to move
 OVERFLOW_PENALTY = 10  # finite, since only the compiler knows what really fits
+
+
+class Traits(NamedTuple):
+    """The constants that differ between archs."""
+
+    launch_seconds: float = 2e-6
+    simds: int = 4  # in a compute unit, each with its own registers and matrix unit
+    matrix_tile: int = 32 * 32  # the accumulators of one warp's matrix instruction
+    staged_bytes_per_cycle: int = 4  # that one warp moves through its registers; 4 if not vectorised
+    doubles_operands: bool = False  # both halves of a warp hold a matrix instruction's operands
+
+
+# By the start of an arch's name; the first match counts. gfx950's were chosen on AMD's published winners.
+TRAITS = {
+    "gfx950": Traits(launch_seconds=4e-6, matrix_tile=16 * 16, staged_bytes_per_cycle=16),
+    "gfx9": Traits(),
+    "gfx11": Traits(simds=2, matrix_tile=16 * 16, doubles_operands=True),
+    "gfx": Traits(simds=2, matrix_tile=16 * 16),
+    "": Traits(matrix_tile=16 * 8),
+}
+
+
+def traits(target: Target) -> Traits:
+    return next(each for start, each in TRAITS.items() if target.arch.startswith(start))
 
 
 def estimate(workload: Workload, target: Target) -> Expr:
@@ -45,14 +67,19 @@ def registers(work: Work, target: Target) -> Expr:
     """The 32-bit registers of one thread."""
     # Operands are held as fragments for the matrix unit, and staged ones also on their way to shared memory.
     held = work.accumulators + work.load_bytes * (1 + _is_staged(work, target)) / 4
+    if traits(target).doubles_operands:
+        # A second copy of one instruction's depth of two operands, along the edges of each warp's square.
+        edge = 1 / op("rsqrt", op("max", work.accumulators / work.warps, 1))
+        held += op(">", work.flops, 0) * work.warps * edge * MATRIX_DEPTH
     return held / (work.warps * target.warp_size) + BASE_REGISTERS
 
 
 def occupancy(work: Work, target: Target) -> Expr:
     """The programs that one compute unit holds at once; at least 1."""
     by_shared = target.lds_per_cu / op("max", shared_bytes(work, target), 1)
-    per_simd = op("//", target.registers_per_cu // target.warp_size // SIMDS, registers(work, target))
-    by_warps = op("min", SIMDS * per_simd, target.warps_per_cu) / work.warps
+    simds = traits(target).simds
+    per_simd = op("//", target.registers_per_cu // target.warp_size // simds, registers(work, target))
+    by_warps = op("min", simds * per_simd, target.warps_per_cu) / work.warps
     return op("max", op("//", op("min", by_shared, by_warps), 1), 1)
 
 
@@ -78,17 +105,17 @@ def _seconds(work: Work, target: Target) -> Expr:
     queue = op("ceil_div", work.programs, target.cu_count)
     waves = op("ceil_div", queue, occupancy(work, target))
     # A wave with fewer warps than SIMDs leaves some idle, and so takes as long as a full one.
-    turns = op("max", queue, waves * SIMDS / work.warps)
+    turns = op("max", queue, waves * traits(target).simds / work.warps)
     busy = turns * (work.steps * _step_cycles(work, target) + work.store_bytes / L2_BYTES_PER_CYCLE)
     waiting = waves * (LOAD_CYCLES + work.steps * _wait_cycles(work, target))
     running = op("max", busy * CYCLE_SECONDS, _memory_seconds(work, target)) + waiting * CYCLE_SECONDS
-    return (LAUNCH_SECONDS + running) * _penalty(work, target)
+    return (traits(target).launch_seconds + running) * _penalty(work, target)
 
 
 def _step_cycles(work: Work, target: Target) -> Expr:
     """How long one step of one program occupies a compute unit."""
     # Warps beyond one for each matrix tile repeat the work of the others.
-    repeats = op("max", work.warps * MATRIX_TILE[target.vendor] / op("max", work.accumulators, 1), 1)
+    repeats = op("max", work.warps * traits(target).matrix_tile / op("max", work.accumulators, 1), 1)
     matrix = repeats * work.flops / (target.peak_flops / target.cu_count * CYCLE_SECONDS)
     # In a square of warps, a whole row or column of them reads each operand.
     shared = work.load_bytes / (op("rsqrt", work.warps) * SHARED_BYTES_PER_CYCLE)
@@ -99,7 +126,9 @@ def _wait_cycles(work: Work, target: Target) -> Expr:
     """How long a program waits for its loads in one step. The programs of a wave wait together."""
     # AMD's registers hold one step's loads, so a third stage hides nothing more.
     overlapped = op("min", work.stages, 2) if target.vendor == "amd" else work.stages - 1
-    staging = _is_staged(work, target) * work.load_bytes / (work.warps * STAGED_BYTES_PER_CYCLE)
+    staging = (
+        _is_staged(work, target) * work.load_bytes / (work.warps * traits(target).staged_bytes_per_cycle)
+    )
     return LOAD_CYCLES / op("max", overlapped, 1) + staging
 
 

@@ -45,7 +45,7 @@ def test_estimates_are_finite_and_the_pick_fits(name, sizes):
     target = find_target(name)
     estimates = over_catalog(prior.estimate(GEMM, target), *sizes)
     assert np.isfinite(estimates).all()
-    assert estimates.min() >= prior.LAUNCH_SECONDS
+    assert estimates.min() >= prior.traits(target).launch_seconds
     best = estimates.argmin()
     assert over_catalog(prior.shared_bytes(GEMM[0], target), *sizes)[best] <= target.lds_size
     assert over_catalog(prior.registers(GEMM[0], target), *sizes)[best] <= 256
@@ -69,6 +69,30 @@ def test_shared_bytes_and_occupancy():
     assert [evaluate(prior.occupancy(work, target), {}) for target in (H100, MI300X)] == [4, 2]
     assert evaluate(prior.occupancy(replace(work, accumulators=Lit(16384)), H100), {}) == 2
     assert evaluate(prior.occupancy(replace(work, load_bytes=Lit(2**20)), H100), {}) == 1
+
+
+def test_a_tile_that_spills_only_on_rdna3_is_demoted_only_there():
+    tile = {"programs": 1000, "steps": 100, "load_bytes": 16384, "flops": 2**20, "accumulators": 16384}
+    work = Work(**{name: Lit(value) for name, value in tile.items()})
+    rdna3, rdna4 = find_target("gfx1100"), find_target("gfx1201")
+    assert [evaluate(prior.registers(work, target), {}) for target in (rdna3, rdna4)] == [272, 240]
+    assert seconds(rdna3, **tile) > 5 * seconds(rdna4, **tile)
+
+
+@pytest.mark.parametrize(
+    "less",
+    [
+        {"lds_per_cu": 16384},
+        {"registers_per_cu": 32768},
+        {"warps_per_cu": 4},
+        {"cu_count": 152},
+        {"xcd_count": 16},
+    ],
+    ids=lambda less: next(iter(less)),
+)
+def test_each_of_a_devices_resources_counts(less):
+    work = {"programs": 4000, "steps": 64, "load_bytes": 16384, "accumulators": 4096, "unique_bytes": 2**30}
+    assert seconds(replace(MI300X, **less), **work) > 1.01 * seconds(MI300X, **work)
 
 
 def test_overflow_demotes_without_rejecting():
@@ -105,7 +129,7 @@ def test_without_hints_a_grid_should_fill_the_device(target):
         evaluate(estimate, {"kernel.programs": n}) for n in (4, 2 * target.cu_count, 10**6)
     )
     assert enough < min(few, excess)
-    assert evaluate(estimate, {"kernel.programs": 0}) == prior.LAUNCH_SECONDS
+    assert evaluate(estimate, {"kernel.programs": 0}) == prior.traits(target).launch_seconds
 
 
 @pytest.mark.parametrize(
