@@ -35,6 +35,7 @@ def attend(
     partial: tl.tensor,
     log_sums: tl.tensor,
     heads: tl.tensor,
+    size: tl.tensor,
     capacity: tl.tensor,
     scale: tl.tensor,
     q_stride_batch: tl.tensor,
@@ -96,7 +97,7 @@ def attend(
                 scores = tl.dot(q_latent, values.T, tl.dot(q_rotary, rotary.T))
         else:
             scores = tl.zeros((BLOCK_HEADS, BLOCK_N), tl.float32)
-            for column in range(0, LATENT + ROTARY, ROTARY):
+            for column in range(0, size, ROTARY):  # with a constant bound, LLVM unrolls this and spills
                 piece = _rows(keys, used, column, ROTARY)
                 scores = tl.dot(_rows(queries, in_heads, column, ROTARY), piece.T, scores)
             values = _rows(keys, used, 0, LATENT)
@@ -141,7 +142,7 @@ def combine(
     BLOCK_SPLITS: tl.constexpr,
     BLOCK_LATENT: tl.constexpr,
 ) -> None:
-    """Weighs the splits of a stretch of one head. They are loaded together, to wait for memory only once."""
+    """Weighs the splits of a stretch of one head."""
     sequence, head = (tl.program_id(0) // heads).to(tl.int64), (tl.program_id(0) % heads).to(tl.int64)
     latent = tl.program_id(1) * BLOCK_LATENT + tl.arange(0, BLOCK_LATENT)
     split = tl.arange(0, BLOCK_SPLITS)[:, None]

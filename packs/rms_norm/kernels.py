@@ -71,8 +71,8 @@ def rms_norm(
     for step in range(steps):
         column = first + tl.cast(step, index) * BLOCK_WIDTH
         inside = (column < width) & in_rows
-        # Before the sum, so that the two loads wait for memory together.
-        gain = tl.load(weight + column * weight_stride, column < width)
+        # In the block's shape, so that it needs no exchange between threads.
+        gain = tl.load(tl.broadcast_to(weight + column * weight_stride, inside.shape), inside)
         block = _read(
             x, residual, row, column, inside, x_stride_row, x_stride, residual_stride_row, residual_stride
         )
