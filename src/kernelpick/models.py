@@ -41,6 +41,9 @@ def model_paths(engine: EngineSpec, arch: str) -> list[Path]:
 
 def load_models(engine: EngineSpec, target: Target, paths: Sequence[Path] | None = None) -> list[Shortlisted]:
     """A bad one gives a warning and is left out."""
+    for what in () if engine.signature.refusal else engine.hipdnn_heuristics:
+        message = f"{engine.name}: only hipDNN can run {what}, so it does not rank here"
+        warnings.warn(message, KernelpickWarning, stacklevel=2)
     models = []
     for path in model_paths(engine, target.arch) if paths is None else paths:
         try:

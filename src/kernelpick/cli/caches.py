@@ -89,7 +89,7 @@ def bundle(
     result: dict[str, object] = {"binaries": build.count(wanted)}
     say(f"{result['binaries']:,} binaries")
     for part in parts:
-        sizes = f"{len(part.requests):,} of {len(part.variants):,} variants, for {part.calls:,} calls"
+        sizes = f"{len(part.requests):,} for {len(part.variants):,} variants and {part.calls:,} calls"
         say(f"  {part.spec.name} on {part.target}: {sizes}")
     if out and not only_count:
         compiled = build.build(parts, wanted, out, jobs or len(os.sched_getaffinity(0)), say)
