@@ -160,11 +160,11 @@ def attend(
         in_keys = within_head(columns < end - start, HEAD, BLOCK_D)
         keys = tl.load(k + (k_rows[:, None] + depth * k_stride_d), in_keys, other=0.0)
         values = tl.load(v + (v_rows[:, None] + depth * v_stride_d), in_keys, other=0.0)
-        on_edge = (start < inner_begin) | (start + BLOCK_N > inner_end)
+        logits = tl.dot(queries, tl.trans(keys))
         weights, shrink, peak, total = weigh(
-            queries, keys, peak, total, on_edge, begins, ends, start, scale, POSITIVE
+            logits, peak, total, start, begins, ends, inner_begin, inner_end, scale, POSITIVE
         )
-        weighted = tl.dot(weights, values, weighted * shrink)
+        weighted = tl.dot(weights.to(values.dtype), values, weighted * shrink)
 
     out_rows = sequence * out_stride_batch + heads * out_stride_head + tokens * out_stride_query
     if masses is not None:
@@ -182,13 +182,14 @@ def _pages_of(
     return tl.load(table + (keys >> page_bits) * stride, keys < end, other=0)
 
 
-@triton.jit(do_not_specialize=["splits", "heads", "seqlen_q"])
+@triton.jit(do_not_specialize=["splits", "count", "heads", "seqlen_q"])
 def combine(
     partial: tl.tensor,
     masses: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
     splits: tl.tensor,
+    count: tl.tensor,  # of rows
     heads: tl.tensor,
     seqlen_q: tl.tensor,
     head_size: tl.tensor,
@@ -199,21 +200,22 @@ def combine(
     out_stride_query: tl.tensor,
     out_stride_d: tl.tensor,
     BLOCK_S: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """Averages the splits for a stretch of one row. They are loaded together, to wait for memory only once."""
-    row = widened(tl.program_id(0), WIDE)
-    depth = widened(tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D), WIDE)
-    used = tl.arange(0, BLOCK_S) < splits
-    rows = widened(tl.arange(0, BLOCK_S), WIDE) * tl.num_programs(0) + row
-    mass = tl.load(masses + rows, used, other=NO_PEAK)
-    tile = partial + rows[:, None] * partial_stride_row + depth[None, :]
-    results = tl.load(tile, used[:, None] & (depth < head_size)[None, :], other=0.0)
-    peak = tl.max(mass)
-    weights = tl.exp2(mass - peak)
-    head = row // seqlen_q % heads
-    result = tl.sum(results * weights[:, None], 0) * share(peak, tl.sum(weights), sinks, head * sinks_stride)
-    out += row // seqlen_q // heads * out_stride_batch + head * out_stride_head
-    out += row % seqlen_q * out_stride_query
-    tl.store(out + depth * out_stride_d, result.to(out.dtype.element_ty), depth < head_size)
+    """Averages the splits for a stretch of some rows. They are loaded together, to wait for memory once."""
+    rows = widened(tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), WIDE)[:, None]
+    depth = widened(tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D), WIDE)[None, :]
+    split = widened(tl.arange(0, BLOCK_S), WIDE)[:, None, None]
+    stored, inside = split * count + rows[None], (rows < count) & (depth < head_size)
+    used = (split < splits) & inside[None]
+    mass = tl.load(masses + stored, (split < splits) & (rows < count)[None], other=NO_PEAK)
+    results = tl.load(partial + stored * partial_stride_row + depth[None], used, other=0.0)
+    peak = tl.max(mass, 0)
+    weights = tl.exp2(mass - peak[None])
+    heads_of = rows // seqlen_q % heads
+    result = tl.sum(results * weights, 0) * share(peak, tl.sum(weights, 0), sinks, heads_of * sinks_stride)
+    out += rows // seqlen_q // heads * out_stride_batch + heads_of * out_stride_head
+    out += rows % seqlen_q * out_stride_query
+    tl.store(out + depth * out_stride_d, result.to(out.dtype.element_ty), inside)

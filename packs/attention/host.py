@@ -16,6 +16,7 @@ Tensors: TypeAlias = Mapping[str, torch.Tensor]
 ERROR_FLOOR = 1e-4
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+_PACKED = {"packed": True, "cu_seqlens_q": True}
 _MOST_MASKED = 2**27  # elements of a mask at a time
 
 # Query heads, key heads and head size of some public language models.
@@ -41,8 +42,8 @@ def inputs(problem: Problem, seed: int, device: torch.device) -> dict[str, torch
 
     rng, size = random.Random(0), problem["head_size"]  # every seed takes the same time
     tensors = {"sinks": normal(heads, dtype=problem["sinks_dtype"])} if problem["sinks"] else {}
-    if problem["cu_seqlens_q"]:
-        tokens = problem["tokens"]
+    if problem["packed"]:
+        tokens = _given(problem, "tokens", batch * seqlen_q)
         cuts = sorted(int((place + rng.uniform(-0.3, 0.3)) * tokens / batch) for place in range(1, batch))
         tensors |= {
             "q": normal(tokens, heads, 1, size),
@@ -93,7 +94,7 @@ def _by_masks(problem: Problem, tensors: Tensors, dtype: torch.dtype) -> torch.T
     lengths = tensors.get("seqlens_k", torch.full((batch,), k.shape[2], device=device))
     if problem["page_size"]:
         k, v = (_gathered(cache, tensors["block_table"], lengths) for cache in (k, v))
-    if not problem["cu_seqlens_q"]:
+    if not problem["packed"]:
         cached = lengths - q.shape[2] if problem["page_size"] else torch.zeros_like(lengths)
         return _masked(problem, q.to(dtype), k.to(dtype), v.to(dtype), tensors.get("sinks"), lengths, cached)
     offsets = tensors["cu_seqlens_q"]
@@ -187,6 +188,8 @@ def _is_wanted(problem: Problem, rng: random.Random) -> bool:
     flops, kv_bytes = 4 * keys * problem["heads"] * problem["seqlen_q"], 4 * keys * problem["kv_heads"]
     # Large problems are slow to check and all alike, so few are kept.
     most_flops, most_bytes = (5e12, 2.2e9) if rng.random() < 0.15 else (6e11, 6e8)
+    if problem.get("packed"):  # its reference cannot skip what is masked
+        most_flops /= 4
     return flops <= most_flops and kv_bytes <= most_bytes and not is_held_out(problem)
 
 
@@ -199,10 +202,6 @@ def _paging(rng: random.Random) -> dict[str, Any]:
     return {"page_size": rng.choice([16, 16, 32, 64]), "block_table": True, "seqlens_k": True, "causal": True}
 
 
-def _packing(problem: Problem) -> dict[str, Any]:
-    return {"cu_seqlens_q": True, "tokens": problem["batch"] * problem["seqlen_q"]}
-
-
 def _prefill(rng: random.Random) -> dict[str, Any]:
     length, causal = _size(rng, 64, 32768), rng.random() < 0.55
     keys = length if causal or rng.random() < 0.85 else _size(rng, 64, 8192)
@@ -212,7 +211,7 @@ def _prefill(rng: random.Random) -> dict[str, Any]:
 def _decode(rng: random.Random) -> dict[str, Any]:
     problem = {"batch": _size(rng, 1, 512), "seqlen_q": 1, "seqlen_k": _size(rng, 32, 131072)}
     if rng.random() < 0.6:
-        return problem | _paging(rng) | (_packing(problem) if rng.random() < 0.15 else {})
+        return problem | _paging(rng) | (_PACKED if rng.random() < 0.15 else {})
     return problem | {"causal": False, "seqlen_q": 1 if rng.random() < 0.85 else _size(rng, 2, 32)}
 
 
@@ -221,4 +220,4 @@ def _extend(rng: random.Random) -> dict[str, Any]:
     queries = _size(rng, 2, 8192)
     keys = queries + (_size(rng, 64, 32768) if queries < 64 or rng.random() < 0.5 else 0)
     problem = {"batch": _size(rng, 1, 64), "seqlen_q": queries, "seqlen_k": keys}
-    return problem | _paging(rng) | _packing(problem)
+    return problem | _paging(rng) | _PACKED

@@ -86,7 +86,7 @@ def prefill(
     WIDE: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(seqlen_q, BLOCK_M)
-    for turn in range(_turns(batch * heads * tiles, PERSISTENT)):
+    for turn in tl.range(_turns(batch * heads * tiles, PERSISTENT), num_stages=1):
         sequence, head, tile = _place(_number(turn), batch, heads, tiles, band)
         sequence, head = widened(sequence, WIDE), widened(head, WIDE)
         rows = tile * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -113,11 +113,11 @@ def prefill(
             in_keys = within_head(columns < end - start, HEAD, BLOCK_D)
             keys = tl.load(own_k + widened(start, WIDE) * k_stride_key + k_tile, in_keys, other=0.0)
             values = tl.load(own_v + widened(start, WIDE) * v_stride_key + v_tile, in_keys, other=0.0)
-            on_edge = (start < inner_begin) | (start + BLOCK_N > inner_end)
+            logits = tl.dot(queries, tl.trans(keys))
             weights, shrink, peak, total = weigh(
-                queries, keys, peak, total, on_edge, begins, ends, start, scale, POSITIVE
+                logits, peak, total, start, begins, ends, inner_begin, inner_end, scale, POSITIVE
             )
-            weighted = tl.dot(weights, values, weighted * shrink)
+            weighted = tl.dot(weights.to(values.dtype), values, weighted * shrink)
 
         result = weighted * share(peak, total, sinks, head * sinks_stride)[:, None]
         out_tile = widened(rows, WIDE)[:, None] * out_stride_query + depth * out_stride_d
@@ -146,11 +146,16 @@ def prefill_tma(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
     PERSISTENT: tl.constexpr,
+    LAG: tl.constexpr,
     POSITIVE: tl.constexpr,
 ) -> None:
-    """Descriptors read zeros and write nothing past a tensor's end, so no tile needs a mask."""
+    """Descriptors read zeros and write nothing past a tensor's end, so no tile needs a mask.
+
+    With LAG, a step's weights meet their values in the next step, and that product runs during its softmax.
+    It costs one more step, which is wholly masked.
+    """
     tiles = tl.cdiv(seqlen_q, BLOCK_M)
-    for turn in range(_turns(batch * heads * tiles, PERSISTENT)):
+    for turn in tl.range(_turns(batch * heads * tiles, PERSISTENT), num_stages=1):
         sequence, head, tile = _place(_number(turn), batch, heads, tiles, band)
         queries = q.load([sequence, head, tile * BLOCK_M, 0]).reshape(BLOCK_M, BLOCK_D)
 
@@ -161,16 +166,23 @@ def prefill_tma(
         )
         steps = steps_between(begin, end, BLOCK_N)
         peak, total, weighted = no_keys(BLOCK_M, BLOCK_D)
+        weights, shrink = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, 1), tl.float32)
         tl.assume(steps > 0)
-        for step in range(steps):
+        for step in range(steps + LAG):
             start = begin + step * BLOCK_N
+            # In the other order, a barrier after the first product keeps the warp groups' softmaxes in step,
+            # and so neither overlaps the other's products.
+            values = v.load([sequence, head // group, tl.maximum(start - LAG * BLOCK_N, begin), 0])
+            values = values.reshape(BLOCK_N, BLOCK_D)
             keys = k.load([sequence, head // group, start, 0]).reshape(BLOCK_N, BLOCK_D)
-            on_edge = (start < inner_begin) | (start + BLOCK_N > inner_end)
+            logits = tl.dot(queries, tl.trans(keys))
+            if LAG:
+                weighted = tl.dot(weights.to(values.dtype), values, weighted * shrink)
             weights, shrink, peak, total = weigh(
-                queries, keys, peak, total, on_edge, begins, ends, start, scale, POSITIVE
+                logits, peak, total, start, begins, ends, inner_begin, inner_end, scale, POSITIVE
             )
-            values = v.load([sequence, head // group, start, 0]).reshape(BLOCK_N, BLOCK_D)
-            weighted = tl.dot(weights, values, weighted * shrink)
+            if not LAG:
+                weighted = tl.dot(weights.to(values.dtype), values, weighted * shrink)
 
         result = weighted * share(peak, total, sinks, head.to(tl.int64) * sinks_stride)[:, None]
         out.store([sequence, head, tile * BLOCK_M, 0], result.to(out.dtype).reshape(1, 1, BLOCK_M, BLOCK_D))

@@ -51,31 +51,39 @@ def no_keys(BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr) -> tuple[tl.tensor, ..
 
 @triton.jit
 def weigh(
-    queries: tl.tensor,
-    keys: tl.tensor,
+    logits: tl.tensor,
     peak: tl.tensor,
     total: tl.tensor,
-    on_edge: tl.tensor,
+    start: tl.tensor,
     begins: tl.tensor,
     ends: tl.tensor,
-    start: tl.tensor,
+    inner_begin: tl.tensor,
+    inner_end: tl.tensor,
     scale: tl.tensor,
     POSITIVE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The weights of the keys from `start`, what earlier sums shrink by, and the new peak and total."""
-    logits = tl.dot(queries, tl.trans(keys))
+    """The weights of the keys from `start`, what earlier sums shrink by, and the new peak and total.
+
+    Each row sees its own `begins` to `ends`, and all see `inner_begin` to `inner_end`.
+    """
     # A positive scale keeps the order, so it can wait and share an instruction with the subtraction.
     factor = scale * LOG2_E
     if not POSITIVE:
         logits, factor = logits * factor, 1.0
+    # Only a column's low bits differ between threads. Apart, the high ones are constants and need no registers.
+    columns = tl.arange(0, logits.shape[1])[None, :]
+    high, low = columns & -16, columns & 15
+    on_edge, masked = (start < inner_begin) | (start + logits.shape[1] > inner_end), logits
     if on_edge:
-        columns = tl.arange(0, keys.shape[0])[None, :]
-        seen = (columns >= (begins - start)[:, None]) & (columns < (ends - start)[:, None])
-        logits = tl.where(seen, logits, float("-inf"))
+        masked = tl.where(high < (ends - start)[:, None] - low, masked, float("-inf"))
+        if start < inner_begin:
+            masked = tl.where(high >= (begins - start)[:, None] - low, masked, float("-inf"))
+    # LLVM folds this away. Triton must see that one product feeds the other, or it splits rows across warps.
+    logits = tl.where(on_edge, masked, logits)
     new_peak = tl.maximum(peak, tl.max(logits, 1) * factor)
     weights = tl.exp2(logits * factor - new_peak[:, None])
     shrink = tl.exp2(peak - new_peak)
-    return weights.to(keys.dtype), shrink[:, None], new_peak, total * shrink + tl.sum(weights, 1)
+    return weights, shrink[:, None], new_peak, total * shrink + tl.sum(weights, 1)
 
 
 @triton.jit

@@ -1,0 +1,296 @@
+"""These run on the GPU where there is one, and otherwise in Triton's interpreter."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.functional import scaled_dot_product_attention
+
+import kernelpick as kp
+from kernelpick.building import load_program
+from kernelpick.jit.device import device_of
+from kernelpick.jit.program import lower
+from kernelpick.packs.attention import host
+from kernelpick.tuning.checking import Expected
+from kernelpick.tuning.host import Host
+
+DTYPES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+PAGED = {"page_size": 16, "block_table": True, "seqlens_k": True}
+SPLIT = {"pack": "attention_3d", "splits": 2}
+
+
+@pytest.fixture
+def engine():
+    engine = kp.engine("attention")
+    yield engine
+    engine.configure()
+
+
+def normal(device, *shape, dtype=torch.float16):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(device, dtype)
+
+
+def by_definition(q, k, v, first_place, causal=True, window=None, sinks=None, scale=None):
+    """One sequence's [heads, length, head_size] tensors, a query at a time, in float64."""
+    out = torch.zeros_like(q, dtype=torch.float64)
+    scale = q.shape[2] ** -0.5 if scale is None else scale
+    for head, query in itertools.product(range(len(q)), range(q.shape[1])):
+        end = max(first_place + query + 1, 0) if causal else None
+        seen = slice(max(end - window, 0) if window else 0, end)
+        keys, values = (each[head * len(k) // len(q), seen].double() for each in (k, v))
+        logits = keys @ q[head, query].double() * scale
+        if sinks is not None:
+            logits = torch.cat([logits, sinks[head, None].double()])
+        out[head, query] = logits.softmax(0)[: len(keys)] @ values
+    return out
+
+
+def assert_close(found, exact):
+    """Within two roundings of the largest result."""
+    assert found.shape == exact.shape
+    assert (found - exact).abs().max() <= torch.finfo(found.dtype).eps * exact.abs().max()
+
+
+class Cache:
+    """Paged sequences. Slots that no query sees hold NaN, and unused entries of the table are far outside."""
+
+    def __init__(self, device, counts, lengths, page_size=16, window=None, dtype=torch.float16, spare=0):
+        self.counts, self.window, width = counts, window, 208 // page_size + 1
+        self.q = normal(device, sum(counts) + spare, 3, 64, dtype=dtype)
+        self.dense = [normal(device, 2, 1, length, 64, dtype=dtype) for length in lengths]
+        cache = torch.full((len(lengths) * width, 2, page_size, 1, 64), math.nan, dtype=dtype, device=device)
+        table = torch.full((len(lengths), width), 2**30, device=device)
+        order = torch.randperm(len(cache), generator=torch.Generator().manual_seed(0)).to(device)
+        for place, (count, length) in enumerate(zip(counts, lengths, strict=True)):
+            keys = torch.arange(max(length - count + 1 - window, 0) if window else 0, length, device=device)
+            pages = table[place, keys // page_size] = order[place * width + keys // page_size]
+            cache[pages, :, keys % page_size] = self.dense[place][:, :, keys].permute(2, 0, 1, 3)
+        lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
+        self.tensors = (self.q, cache[:, 0], cache[:, 1], table.int(), lengths)
+        self.offsets = torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device)
+
+    def exact(self, **options):
+        out = torch.zeros_like(self.q, dtype=torch.float64)
+        for first, count, (k, v) in zip(self.offsets.tolist(), self.counts, self.dense, strict=False):
+            q = self.q[first : first + count].transpose(0, 1)
+            result = by_definition(q, k, v, k.shape[1] - count, window=self.window, **options)
+            out[first : first + count] = result.transpose(0, 1)
+        return out
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("seqlen_q", "seqlen_k", "head_size", "causal"),
+    [(70, 70, 128, True), (20, 90, 64, True), (90, 20, 64, True), (33, 150, 256, False), (1, 600, 80, False)],
+)
+def test_as_sdpa_with_grouped_queries(device, dtype, seqlen_q, seqlen_k, head_size, causal):
+    q = normal(device, 1, seqlen_q, 2, head_size, dtype=dtype).transpose(1, 2)
+    k, v = normal(device, 2, 1, 1, seqlen_k, head_size, dtype=dtype)
+    options = {"is_causal": causal, "enable_gqa": True}
+    exact = scaled_dot_product_attention(q.float(), k.float(), v.float(), **options)
+    theirs = scaled_dot_product_attention(q, k, v, **options)
+    error = (kp.ops.attention(q, k, v, causal) - exact).abs().max()
+    assert error <= 2 * (theirs - exact).abs().max() + host.ERROR_FLOOR
+
+
+@pytest.mark.parametrize("pack", ["2d", "3d", "prefill"])
+@pytest.mark.parametrize("scale", [-0.2, 0.0, 30.0])
+def test_odd_strides_and_any_scale(engine, device, pack, scale):
+    engine.configure(knobs=SPLIT if pack == "3d" else {"pack": f"attention_{pack}"})
+    q = normal(device, 1, 1, 17, 49)[..., 1::2]
+    k = normal(device, 1, 1, 24, 21).transpose(2, 3)
+    v = normal(device, 1, 1, 21, 1).expand(1, 1, 21, 24)
+    found = kp.ops.attention(q, k, v, True, scale)
+    assert_close(found[0], by_definition(q[0], k[0], v[0], 0, scale=scale))
+
+
+@pytest.mark.parametrize(
+    "knobs",
+    [
+        {"pack": "attention_2d"},
+        {"pack": "attention_prefill", "block_m": 64, "block_n": 32},
+        {"pack": "attention_prefill_tma", "block_m": 64, "block_n": 32, "lag": False},
+        {"pack": "attention_prefill_tma", "block_m": 64, "block_n": 32, "lag": True},
+    ],
+)
+def test_a_window_and_sinks_on_dense_keys(engine, device, knobs):
+    if "tma" in knobs["pack"] and device_of(device).target.arch != "sm_90":
+        pytest.skip("needs sm_90")
+    engine.configure(knobs=knobs)
+    q, (k, v) = normal(device, 1, 1, 190, 64), normal(device, 2, 1, 1, 170, 64)
+    sinks = torch.tensor([2.0], device=device)
+    found = kp.ops.attention(q, k, v, True, window=110, sinks=sinks)
+    assert_close(found[0], by_definition(q[0], k[0], v[0], 0, window=110, sinks=sinks))
+
+
+@pytest.mark.parametrize("pack", ["attention_prefill", "attention_prefill_tma"])
+def test_persistent_programs_share_every_tile(engine, device, pack):
+    """On a device of four units, whose L2 holds the keys of two heads."""
+    here = device_of(device)
+    if "tma" in pack and here.target.arch != "sm_90":
+        pytest.skip("needs sm_90")
+    target = replace(here.target, cu_count=4, l2_size=12 * 2 * 70 * 16)
+    sizes = {"batch": 1, "heads": 5, "kv_heads": 5, "seqlen_q": 70, "seqlen_k": 70, "head_size": 16}
+    problem = engine._spec.signature.problem(sizes | {"dtype": "fp16", "causal": True})
+    many = problem.values | {"batch": 4096}
+    variant = engine.pick(**many, knobs={"pack": pack, "persistent": 2, "block_m": 64})
+    program = lower(engine._spec, variant, problem, target)
+    assert program.steps[0].grid == (8, 1, 1)
+    check_program(engine, program, device)
+
+
+def check_program(engine, program, device):
+    """As a sweep checks it, with NaN in the output and the workspace."""
+    owner = Host(engine._spec)
+    tensors = owner.tensors(program.problem, 0, device)
+    expected = Expected.from_reference(owner, program.problem, tensors)
+    tensors["out"].fill_(math.nan)
+    workspace = torch.full((program.workspace_bytes,), 255, dtype=torch.uint8, device=device)
+    load_program(engine._spec, program, device_of(device))(**tensors, workspace=workspace)
+    assert expected.fault(expected.errors(tensors).tolist()) == ""
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("knobs", [{"pack": "attention_2d", "block_m": 16}, SPLIT | {"block_m": 16}])
+@pytest.mark.parametrize(
+    ("page_size", "window", "causal"), [(16, None, True), (32, 70, True), (64, None, False)]
+)
+def test_ragged_queries_on_a_paged_cache(engine, device, dtype, knobs, page_size, window, causal):
+    engine.configure(knobs=knobs)
+    cache = Cache(device, [1, 7, 0, 2, 4], [200, 90, 30, 0, 2], page_size, window, dtype, spare=2)
+    sinks = torch.tensor([-math.inf, 1.0, 200.0], dtype=dtype, device=device) if window else None
+    out = torch.full((len(cache.q), 3, 65), math.nan, dtype=dtype, device=device)[..., 1:]
+    options = {"cu_seqlens_q": cache.offsets, "is_causal": causal, "window": window, "sinks": sinks}
+    assert kp.ops.paged_attention(*cache.tensors, max_seqlen_k=200, out=out, **options) is out
+    assert_close(out, cache.exact(causal=causal, sinks=sinks))
+    assert not out[8:10].any() and not out[-2:].any()
+
+
+def test_more_sequences_than_one_scan_reads(engine, device):
+    counts = [0] * 127 + [1, 1, 0, 1]
+    cache = Cache(device, counts, [3 * count for count in counts], page_size=256)
+    found = kp.ops.paged_attention(*cache.tensors, max_seqlen_k=3, cu_seqlens_q=cache.offsets)
+    assert_close(found, cache.exact())
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_one_plan_serves_any_lengths_whatever_the_typical_one(engine, device, splits):
+    engine.configure(knobs={"splits": splits, "block_n": 32})
+    for lengths in ([200, 1], [0, 65]):
+        cache = Cache(device, [1, 1], lengths)
+        found = kp.ops.paged_attention(*cache.tensors, max_seqlen_k=200, typical_seqlen_k=100)
+        assert_close(found, cache.exact())
+    assert len(engine._plans) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("knobs", [{"pack": "attention_2d"}, SPLIT])
+def test_a_captured_graph_replays_at_any_ragged_lengths(engine, device, knobs):
+    engine.configure(knobs=knobs)
+    held = Cache(device, [4, 4, 4], [200, 200, 200])
+    options = {"max_seqlen_k": 200, "cu_seqlens_q": held.offsets, "out": torch.empty_like(held.q)}
+    kp.ops.paged_attention(*held.tensors, **options)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = kp.ops.paged_attention(*held.tensors, **options)
+    for counts, lengths in [([1, 11, 0], [200, 11, 7]), ([1, 1, 1], [0, 64, 129])]:
+        cache = Cache(device, counts, lengths, spare=12 - sum(counts))
+        for old, new in zip((*held.tensors, held.offsets), (*cache.tensors, cache.offsets), strict=True):
+            old.copy_(new)
+        graph.replay()
+        assert_close(out, cache.exact())
+
+
+@pytest.mark.parametrize("knobs", [{"pack": "attention_2d"}, SPLIT, {"pack": "attention_prefill"}])
+def test_offsets_past_31_bits(engine, device, knobs):
+    """Only the pages of memory that are written are ever mapped."""
+    engine.configure(knobs=knobs)
+    storage = torch.empty(2**31 + 2**28, dtype=torch.float16, device=device)
+    q, k, v = (storage.as_strided((1, 1, 17, 16), (0, 0, 2**27 + 16, 1), 16 * place) for place in range(3))
+    for tensor, values in zip((q, k, v), normal(device, 3, 17, 16), strict=True):
+        tensor[0, 0] = values
+    assert_close(kp.ops.attention(q, k, v)[0], by_definition(q[0], k[0], v[0], 0, causal=False))
+    if "prefill" not in knobs["pack"]:
+        table = torch.tensor([[16, 3]], dtype=torch.int32, device=device)
+        caches = (each[0, 0, :, None, None] for each in (k, v))
+        found = kp.ops.paged_attention(q[0, :, 16:], *caches, table, table[0, 1:] - 1, max_seqlen_k=2)
+        assert_close(found, by_definition(q[0, :, 16:], k[0, :, [16, 3]], v[0, :, [16, 3]], 1))
+
+
+@pytest.mark.parametrize(("batch", "seqlen_q", "seqlen_k"), [(0, 20, 20), (1, 0, 5), (1, 1, 0), (1, 20, 0)])
+def test_empty_tensors(device, batch, seqlen_q, seqlen_k):
+    q, k = normal(device, batch, 2, seqlen_q, 64), normal(device, batch, 1, seqlen_k, 64)
+    assert torch.equal(kp.ops.attention(q, k, k), torch.zeros_like(q))
+
+
+def test_no_sequences(device):
+    cache = Cache(device, [], [])
+    assert kp.ops.paged_attention(*cache.tensors, max_seqlen_k=0).shape == (0, 3, 64)
+
+
+@pytest.mark.parametrize("extra", [{}, PAGED, PAGED | {"cu_seqlens_q": True, "packed": True, "tokens": 7}])
+def test_the_host_modules_inputs_and_reference(engine, device, extra):
+    sizes = {"batch": 2, "heads": 4, "kv_heads": 2, "seqlen_q": 3, "seqlen_k": 40, "head_size": 16}
+    values = sizes | {"dtype": "fp16", "causal": True, "window": 2, "sinks": True} | extra
+    problem, variant = engine._spec.signature.problem(values), engine.pick(**values, knobs=SPLIT)
+    check_program(engine, lower(engine._spec, variant, problem, device_of(device).target), device)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_one_compiled_graph_serves_every_length(device, backend):
+    def both(q, k, tensors, bound):
+        return kp.ops.attention(q, k, k, True) * 2, kp.ops.paged_attention(*tensors, max_seqlen_k=bound) * 2
+
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend(backend)
+    compiled = torch.compile(both, fullgraph=True, dynamic=True, backend=counter)
+    for length in (5, 9):
+        q, k = normal(device, 1, 2, length, 32), normal(device, 1, 1, length, 32)
+        arguments = (q, k, Cache(device, [1], [length]).tensors, length + 2)
+        assert all(map(torch.equal, compiled(*arguments), both(*arguments)))
+    assert counter.frame_count == 1
+
+
+def test_dense_refusals(device):
+    q, k = normal(device, 1, 4, 5, 64), normal(device, 1, 2, 5, 64)
+    wide = normal(device, 1, 1, 1, 320)
+    for arguments, options, words in [
+        ((q.clone().requires_grad_(), k, k), {}, "q needs a gradient"),
+        ((q[:, :0], k, k), {}, "0 query heads"),
+        ((q, k[:, :0], k[:, :0]), {}, "0 key heads"),
+        ((q[:, :3], k, k), {}, "3 query heads and 2 key heads"),
+        ((q[0], k, k), {}, r"q has shape \[4, 5, 64\]"),
+        ((q, k, k[:, :, :4]), {}, r"v has shape \[1, 2, 4, 64\]"),
+        ((q, k, None), {}, "v must be a tensor"),
+        ((q, k.float(), k), {}, "k is fp32"),
+        ((q.float(), k.float(), k.float()), {}, "fp16, bf16"),
+        ((q, k, k), {"window": 4}, "is_causal=True"),
+        ((q, k, k, True), {"window": 0}, "window is 0"),
+        ((q, k, k), {"scale": math.nan}, "finite"),
+        ((wide, wide, wide), {}, "head_size is at most 256"),
+    ]:
+        with pytest.raises(kp.KernelpickError, match=words):
+            kp.ops.attention(*arguments, **options)
+
+
+def test_paged_refusals(device):
+    cache = Cache(device, [1, 1], [5, 5])
+    names = ("q", "k_cache", "v_cache", "block_table", "seqlens_k")
+    given = dict(zip(names, cache.tensors, strict=True), max_seqlen_k=5)
+    for changes, words in [
+        ({"sinks": torch.zeros(3, device=device, requires_grad=True)}, "sinks needs a gradient"),
+        ({"q": cache.q[:1]}, "pass cu_seqlens_q"),
+        ({"max_seqlen_k": 1000}, "room for 14 pages"),
+        ({"max_seqlen_k": given["seqlens_k"].max()}, "Python int"),
+        (dict.fromkeys(names[1:3], given["k_cache"][:, :12]), "power of two"),
+        ({"v_cache": given["v_cache"][:3]}, r"v_cache has shape \[3, 16, 1, 64\]"),
+        ({"block_table": given["block_table"].long()}, "block_table is i64; it must be i32"),
+        ({"cu_seqlens_q": cache.offsets[:2]}, r"cu_seqlens_q has shape \[2\]"),
+        ({"out": cache.q}, "shares memory"),
+        ({"out": cache.q[:1]}, r"out has shape \[1, 3, 64\]"),
+    ]:
+        with pytest.raises(kp.InputError, match=words):
+            kp.ops.paged_attention(**given | changes)
