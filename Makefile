@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 TRITON_oldest := 'triton==3.6.*' 'numpy<2.4'
 TRITON_newest := 'triton==3.9.*'
 
-.PHONY: demo test lint notebooks tritons installed
+.PHONY: demo test lint notebooks guides tritons installed
 
 demo: $(VENV)/.installed
 	$(BIN)/kernelpick demo
@@ -24,6 +24,9 @@ lint: $(VENV)/.installed
 
 notebooks: $(VENV)/.installed
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute notebooks/*.ipynb
+
+guides: $(VENV)/.installed
+	$(BIN)/python .ci/guides.py docs/guides/*.md
 
 tritons: triton-oldest triton-newest
 
