@@ -60,10 +60,12 @@ class EngineSpec:
     @cached_property
     def workspace(self) -> Expr:
         """The bytes that a variant needs for a problem."""
-        size = self.packs[0].dispatch.workspace
-        for pack in self.packs[1:]:
-            size = op("if", pack.holds, pack.dispatch.workspace, size)
-        return size
+        owners: dict[Expr, list[Expr]] = {}
+        for pack in self.packs:
+            owners.setdefault(pack.dispatch.workspace, []).append(pack.holds)
+        if len(owners) == 1:
+            return next(iter(owners))
+        return op("+", *(op("if", op("or", False, *holds), size, 0) for size, holds in owners.items()))
 
     def expand(self, context: Env) -> Catalog:
         return Catalog.expand(self.templates, context)

@@ -165,7 +165,7 @@ def test_one_mistake_gives_one_fault(found, tmp_path, changes, fault):
         {"kernels": kernel("H = dict(EVEN=f)\n@triton.heuristics(values=H)\n@triton.jit()", ", EVEN")},
         {
             "kernels": kernel(
-                "from triton import jit as j\n@j", ", EVEN", "scale = triton.heuristics({'EVEN': f})(scale)"
+                "from triton import jit as j\n@j", ", EVEN", "scale = triton.heuristics({'EVEN': f})(\nscale)"
             )
         },
         {"kernels": "import triton\nif True:\n    @triton.jit\n    def scale(x, out, n, BLOCK): ..."},

@@ -68,10 +68,10 @@ def test_a_fault_names_the_file_the_place_and_the_cause(tmp_path, kind, change, 
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (b'{\n /* a\n b */ "id": 1,\n}', "line 4, column 1|line 3, column 14"),
+        (b'{\n /* a\n b */ "id": 1,\n}', "line 4, column 1: .*remove the comma|line 3, column 14"),
         (b'{"id": 1, "id": 2}', "'id' appears twice"),
         (b"[]", "should be an object"),
-        (b"", "invalid JSON"),
+        (b"", "the file is empty"),
         (b'{"name": "\xe9"}', "UTF-8"),
         (b"[" * 100_000, "nested too deeply"),
     ],

@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -5,9 +6,10 @@ import pytest
 import kernelpick as kp
 from kernelpick.variants.descriptors import load_engine
 from kernelpick.variants.errors import InputError
+from kernelpick.variants.expr import evaluate
 from kernelpick.variants.expr.parse import MAX_DEPTH
 from kernelpick.variants.target import find_target
-from support import launch, toy_descriptors, write_toy
+from support import id_of, launch, toy_descriptors, write_toy
 
 FIELDS = toy_descriptors()["kmd"]["fields"]
 SOURCE = toy_descriptors()["ukd"]["kernel_source"]
@@ -51,6 +53,19 @@ def test_the_deepest_expressions_can_be_picked_with(tmp_path, cli):
     write_toy(tmp_path, umd={"criteria": nested(MAX_DEPTH, "!!")}, udd=udd)
     assert cli("explain", tmp_path, "--target", "gfx942", "-p", "n=64", "--json").json["admitted"] == 3
     assert kp.engine(tmp_path).pick(target="gfx942", n=64).metadata["block"] in (32, 64, 128)
+
+
+def test_hundreds_of_packs_do_not_nest_their_workspaces(tmp_path):
+    toy, own = toy_descriptors(), {"name": "t", "dtype": "fp32", "shape": ["n"]}
+    write_toy(tmp_path, udd={"intermediates": [own]})
+    (tmp_path / "none.udd.json").write_text(json.dumps(toy["udd"] | {"id": id_of("none")}))
+    for number in range(300):
+        kernel = toy["ukd"] | {"id": id_of(f"kernel {number}"), "name": "without"}
+        pack = {"id": id_of(f"pack {number}"), "dispatch": id_of("none"), "kernelDescriptors": [kernel]}
+        (tmp_path / f"{number}.kdp.json").write_text(json.dumps(toy["kdp"] | pack))
+    engine = load_engine(tmp_path)
+    envs = ({**each.env, "problem.n": 10} for each in engine.expand({})[[0, -1]])
+    assert [evaluate(engine.workspace, env) for env in envs] == [0, 40]
 
 
 def test_huge_files_numbers_and_pipes(tmp_path):

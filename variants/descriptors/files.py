@@ -121,7 +121,7 @@ def parse_json(text: str, place: Place, *, finite: bool = True) -> Any:
         value = json.loads(text, object_pairs_hook=pairs, parse_float=number, parse_constant=number)
         fault = _TOO_DEEP if text.count("[") + text.count("{") > MAX_NESTING and _too_deep(value) else ""
     except json.JSONDecodeError as error:
-        fault = f"line {error.lineno}, column {error.colno}: invalid JSON: {error.msg}"
+        fault = f"line {error.lineno}, column {error.colno}: invalid JSON: {_cause(error)}"
     except RecursionError:
         fault = _TOO_DEEP
     except ValueError:
@@ -130,6 +130,15 @@ def parse_json(text: str, place: Place, *, finite: bool = True) -> Any:
         place.report(fault)
         return ...
     return value if not suspect or _inspect(value, place, finite) else ...
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not (before or after):
+        return "the file is empty"
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return "remove the comma before this bracket"
+    return error.msg
 
 
 def _too_deep(value: Any) -> bool:

@@ -28,7 +28,9 @@ class _Module(NamedTuple):
     statements: Sequence[ast.stmt]  # of its top level, with those inside `if`, `try` and `with`
 
     def binding(self, name: str, before: ast.expr | None = None) -> ast.stmt | None:
-        earlier = [each for each in self.statements if before is None or each.lineno < before.lineno]
+        earlier = [
+            each for each in self.statements if before is None or (each.end_lineno or 0) < before.lineno
+        ]
         return next((each for each in reversed(earlier) if name in _bound(each)), None)
 
     def origin(self, node: ast.expr) -> str:
