@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from kernelpick.building import naming_a_miss
 from kernelpick.decorated.call import Call
 from kernelpick.decorated.live import is_refusal
 from kernelpick.decorated.space import Choice
@@ -76,7 +77,8 @@ def _trial(autotuner: Any, call: Call, choice: Choice) -> None:
             arguments[name].zero_()
     failure = None
     try:
-        autotuner.fn.run(*call.args, grid=call.grid, warmup=False, **call.kwargs, **choice.kwargs)
+        with naming_a_miss(choice.variant, "measuring"):
+            autotuner.fn.run(*call.args, grid=call.grid, warmup=False, **call.kwargs, **choice.kwargs)
     except Exception as error:
         failure = error
         raise

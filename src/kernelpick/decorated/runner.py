@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from kernelpick.building import guarding_triton, naming_a_miss
 from kernelpick.decorated.call import Call
 from kernelpick.decorated.chooser import Chooser, prune
 from kernelpick.decorated.live import is_refusal, live_of
@@ -70,9 +71,10 @@ class Runner:
         """By the compiler's slower way, with the config's own hook."""
         if choice.config.pre_hook:
             choice.config.pre_hook({**call.named, **call.kwargs, "grid": call.grid, **choice.kwargs})
-        compiled = self.live.wrapped.run(
-            *call.args, grid=call.grid, warmup=warmup, **call.kwargs, **choice.kwargs
-        )
+        with guarding_triton(), naming_a_miss(choice.variant, self.live.function.__name__):
+            compiled = self.live.wrapped.run(
+                *call.args, grid=call.grid, warmup=warmup, **call.kwargs, **choice.kwargs
+            )
         self._chosen.config = self._latest = choice.config
         return compiled
 
@@ -96,6 +98,10 @@ class Runner:
         self._rewritten: dict[tuple[Any, ...], Space] = {}
 
     def _first(self, call: Call, warmup: bool) -> Any:
+        with guarding_triton():  # even asking for the device may make Triton build its driver's module
+            return self._decide(call, warmup)
+
+    def _decide(self, call: Call, warmup: bool) -> Any:
         if clashes := sorted(self.space.spec.fields.keys() & {*call.named, *call.kwargs}):
             raise InputError(
                 f"{self.space.spec.name} is given {', '.join(clashes)}, which its configs choose"
