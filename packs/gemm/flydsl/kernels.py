@@ -1,7 +1,7 @@
 """An MFMA GEMM: `out[m, n] = x[m, k] @ weight[n, k].T + bias[n]`, accumulated in fp32.
 
 A workgroup owns one tile of `out`. While it multiplies one block of k out of LDS, the next is on its way into
-registers. FlyDSL turns `if` and `for` into device code only inside the kernel; the helpers are unrolled.
+registers. FlyDSL makes device code of `if` and `for` only in the kernel; the helpers' loops are unrolled.
 """
 
 from types import SimpleNamespace
