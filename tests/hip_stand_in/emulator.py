@@ -87,7 +87,7 @@ def _bits(number, kind):
 
 
 def mfma(a, b, c):
-    """A 16x16 product for each wave, as AMD's CDNA guides lay it out, with `count` values of k in a lane.
+    """A 16x16 product for each wave, with `count` values of k in a lane, as in FlyDSL's CDNA3 MMA atom.
 
     Lane `l` holds `a[l % 16, l // 16 * count + i]`, `b[l // 16 * count + i, l % 16]` and
     `c[l // 16 * 4 + i, l % 16]`.
