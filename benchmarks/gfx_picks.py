@@ -1,14 +1,16 @@
 """Whether the first picks for real model shapes make sound AMD code objects. No GPU is needed.
 
-    python benchmarks/gfx_picks.py [--count 80] [--arch gfx942]
+    python benchmarks/gfx_picks.py [--count 80] [--engine gemm] [--arch gfx942]
 
 A pick passes a check when all of its launches do; one launch with a matrix instruction is enough. The engine
-is given no second choice. Each engine's shapes are in `data/<engine>_unseen.csv`.
+is given no second choice. Each engine's shapes are in `data/<engine>*_unseen.csv`. FlyDSL's picks are those
+of `--backend flydsl`, for the shapes that its packs admit.
 """
 
 import argparse
 import io
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -19,10 +21,13 @@ from elftools.elf.elffile import ELFFile
 from kernelpick import registry
 from kernelpick.building import default_compiler
 from kernelpick.cli.common import print_table
+from kernelpick.heuristics.routing import backends_of, workload_of
 from kernelpick.heuristics.selector import Wishes
 from kernelpick.jit.backend import CompileError, compiler_versions
 from kernelpick.jit.program import lower
 from kernelpick.tables import read_problems
+from kernelpick.variants.errors import NoVariantError
+from kernelpick.variants.expr import Lit
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import find_target
 from kernelpick.variants.template import Variant
@@ -49,9 +54,30 @@ def matrix_instructions(code: bytes, arch: str) -> int:
     return int(np.isin(words >> 16, MFMA if arch.startswith("gfx9") else WMMA).sum())
 
 
-def check(name: str, arch: str, problem: Problem) -> Outcome:
+def claims() -> Iterator[tuple[str, str, str]]:
+    """Each shipped engine, with each back end and arch that one of its packs runs on."""
+    for name in registry.shipped():
+        packs = registry.engine(name)._spec.packs
+        for backend, arch in itertools.product(("triton", "flydsl"), ARCHS):
+            own = [template for pack in packs if backend in backends_of(pack) for template in pack.templates]
+            if any(template.runs_on(arch) for template in own):
+                yield name, backend, arch
+
+
+def multiplies(name: str) -> bool:
+    return any(work.flops != Lit(0) for work in workload_of(registry.engine(name)._spec.packs))
+
+
+def check(name: str, backend: str, arch: str, problem: Problem) -> Outcome | None:
+    """None for a problem that FlyDSL's packs leave to Triton's."""
     engine, target = registry.engine(name), find_target(arch)
-    variant = engine._selector(target).pick(problem, Wishes())
+    knobs = None if backend == "triton" else {"backend": backend}
+    try:
+        variant = engine._selector(target).pick(problem, Wishes(knobs=knobs))
+    except NoVariantError:
+        if backend == "triton":
+            raise
+        return None
     steps = lower(engine._spec, variant, problem, target).steps
     # The compiler withholds a binary that does not fit, and here that is to be told from not compiling.
     roomy = replace(target, lds_size=2**30)
@@ -64,39 +90,47 @@ def check(name: str, arch: str, problem: Problem) -> Outcome:
         faults["fits the LDS"] = f"needs {lds:,} bytes of {target.lds_size:,}"
     if spills := max(binary.spills for binary in binaries):
         faults["no spills"] = f"spills {spills} words a thread"
-    if not any(matrix_instructions(binary.code, arch) for binary in binaries):
+    if multiplies(name) and not any(matrix_instructions(binary.code, arch) for binary in binaries):
         faults["MFMA or WMMA"] = "has no matrix instruction"
     return Outcome(problem, variant, faults)
 
 
-def survey(name: str, arch: str, count: int) -> list[Outcome]:
-    problems = read_problems(DATA / f"{name}_unseen.csv", registry.engine(name)._spec.signature, {})
-    return [check(name, arch, problem) for problem in problems[:count]]
+def survey(name: str, backend: str, arch: str, count: int) -> list[Outcome]:
+    """The first `count` admitted problems of each of the engine's lists."""
+    outcomes: list[Outcome] = []
+    for file in sorted(DATA.glob(f"{name}*_unseen.csv")):
+        problems = read_problems(file, registry.engine(name)._spec.signature, {})
+        checked = (check(name, backend, arch, problem) for problem in problems)
+        outcomes += itertools.islice(filter(None, checked), count)
+    return outcomes
 
 
-def tally(outcomes: Sequence[Outcome]) -> list[int]:
+def tally(name: str, outcomes: Sequence[Outcome]) -> list[object]:
     """Picks, distinct variants, and the picks that pass each check."""
-    passed = [sum(check not in each.faults for each in outcomes) for check in CHECKS]
-    return [len(outcomes), len({each.variant.id for each in outcomes}), *passed]
+    *sound, matrix = (sum(check not in each.faults for each in outcomes) for check in CHECKS)
+    variants = {each.variant.id for each in outcomes}
+    return [len(outcomes), len(variants), *sound, matrix if multiplies(name) else "-"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--count", type=int, default=80, help="how many of the shapes to take")
+    parser.add_argument("--count", type=int, default=80, help="how many shapes to take from each list")
+    parser.add_argument("--engine", action="append", choices=registry.shipped(), help="default: all")
     parser.add_argument("--arch", action="append", choices=ARCHS, help="default: all five")
     args = parser.parse_args()
-    rows = []
-    for name in registry.shipped():
-        for arch in args.arch or ARCHS:
-            outcomes = survey(name, arch, args.count)
-            rows.append([name, arch, *tally(outcomes)])
-            for problem, variant, faults in outcomes:
-                if faults:
-                    print(f"{name} on {arch}, {problem}: {variant} {'; '.join(faults.values())}", flush=True)
-    print(f"\nTriton {compiler_versions()['triton']}")
-    print_table(["engine", "arch", "picks", "variants", *CHECKS], rows)
+    rows, sound = [], True
+    for name, backend, arch in claims():
+        if name in (args.engine or [name]) and arch in (args.arch or ARCHS):
+            outcomes = survey(name, backend, arch, args.count)
+            rows.append([name, backend, arch, *tally(name, outcomes)])
+            for problem, variant, faults in (each for each in outcomes if each.faults):
+                print(f"{name} on {arch}, {problem}: {variant} {'; '.join(faults.values())}", flush=True)
+                sound = False
+    print("\n" + ", ".join(f"{kind} {version}" for kind, version in compiler_versions().items()))
+    print_table(["engine", "back end", "arch", "picks", "variants", *CHECKS], rows)
+    raise SystemExit(not sound)
 
 
 if __name__ == "__main__":

@@ -67,11 +67,14 @@ def registers(work: Work, target: Target) -> Expr:
     """The 32-bit registers of one thread."""
     # Operands are held as fragments for the matrix unit, and staged ones also on their way to shared memory.
     held = work.accumulators + work.load_bytes * (1 + _is_staged(work, target)) / 4
+    each = held / (work.warps * target.warp_size)
     if traits(target).doubles_operands:
-        # A second copy of one instruction's depth of two operands, along the edges of each warp's square.
+        # The second copy is of one instruction's depth, along the edges of each warp's square. However small
+        # that is, the compiler fetches a step's whole depth ahead, which then takes a register an element.
         edge = 1 / op("rsqrt", op("max", work.accumulators / work.warps, 1))
-        held += op(">", work.flops, 0) * work.warps * edge * MATRIX_DEPTH
-    return held / (work.warps * target.warp_size) + BASE_REGISTERS
+        depth = op("value_or_default", work.flops / (2 * work.accumulators), 0)
+        each = op("max", each + op("min", depth, MATRIX_DEPTH) * edge / target.warp_size, depth)
+    return each + BASE_REGISTERS
 
 
 def occupancy(work: Work, target: Target) -> Expr:

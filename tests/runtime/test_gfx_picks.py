@@ -7,16 +7,28 @@ import pytest
 
 import kernelpick as kp
 from kernelpick.heuristics.selector import Wishes
+from kernelpick.jit.backend import compiler_versions
 from kernelpick.variants.target import find_target
 from support import write_toy
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gfx_picks.py"))
 
 
-@pytest.mark.parametrize("arch", BENCHMARK["ARCHS"])
-def test_the_first_shapes_pick_is_a_sound_code_object(arch):
-    outcomes = BENCHMARK["survey"]("gemm", arch, 1)
-    assert [each.faults for each in outcomes] == [{}]
+@pytest.mark.parametrize(("engine", "backend", "arch"), list(BENCHMARK["claims"]()))
+def test_the_first_shapes_pick_is_a_sound_code_object(engine, backend, arch):
+    if not compiler_versions()[backend]:
+        pytest.skip(f"{backend} is not installed")
+    outcomes = BENCHMARK["survey"](engine, backend, arch, 1)
+    assert outcomes
+    assert not any(each.faults for each in outcomes)
+
+
+def test_only_products_must_have_matrix_instructions():
+    assert [BENCHMARK["multiplies"](name) for name in ("gemm", "attention", "rms_norm")] == [
+        True,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
