@@ -3,17 +3,19 @@ import pickle
 import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
-from kernelpick.cache import Cache, CacheWarning, file_lock
+from kernelpick import stores
+from kernelpick.cache import Cache, CacheWarning, database, file_lock
 
 LARGE = os.urandom(100_000)  # diskcache keeps this in a file of its own
 
 
 def edit_rows(cache, assignment, *values):
-    with sqlite3.connect(cache.folder / "cache.db") as database:
-        database.execute(f"UPDATE Cache SET {assignment}", values)
+    with sqlite3.connect(cache.folder / "cache.db") as link:
+        link.execute(f"UPDATE Cache SET {assignment}", values)
 
 
 @pytest.mark.parametrize("value", [b"", b"\0small", LARGE], ids=["empty", "small", "large"])
@@ -99,3 +101,79 @@ def test_a_lock_dies_with_its_holder(tmp_path):
         holder.kill()
     with file_lock(path, timeout=0) as held:
         assert held
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:5000], lambda data: data[::-1]])
+def test_a_corrupt_database_gives_one_warning_and_starts_afresh(tmp_path, damage):
+    cache = Cache(tmp_path)
+    cache.put("key", LARGE)
+    (cache.folder / "cache.db").write_bytes(damage((cache.folder / "cache.db").read_bytes()))
+    with pytest.warns(CacheWarning, match="is damaged") as caught:
+        assert cache.get("key") is None
+        cache.put("key", b"new")
+    assert len(caught) == 1
+    assert Cache(tmp_path).get("key") == b"new"
+    assert list(tmp_path.rglob("*.val")) == []
+
+
+def test_a_locked_database_is_waited_for_only_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "PATIENCE", 0.01)
+    cache = Cache(tmp_path)
+    cache.put("key", b"value")
+    with closing(sqlite3.connect(cache.folder / "cache.db")) as holder:
+        holder.execute("BEGIN EXCLUSIVE")
+        with pytest.warns(CacheWarning, match="database is locked"):
+            cache.put("other", b"value")
+        monkeypatch.setattr(database, "read", lambda *_: pytest.fail("it asked again"))
+        assert cache.get("key") is None
+    monkeypatch.undo()
+    assert Cache(tmp_path).get("key") == b"value"
+
+
+def test_stored_settings_and_totals_are_not_trusted(tmp_path):
+    cache = Cache(tmp_path)
+    cache.put("a", b"first")
+    with closing(sqlite3.connect(cache.folder / "cache.db")) as link, link:
+        link.execute("UPDATE Settings SET value = 1e18")
+    cache.put("b", b"second")
+    assert dict(cache.items()) == {"a": b"first", "b": b"second"}
+
+
+def test_the_oldest_binaries_are_evicted_and_timings_and_models_never(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELPICK_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("KERNELPICK_CACHE_SIZE", "2MiB")
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models" / "model").write_bytes(LARGE)
+    for number in range(30):
+        for cache in (stores.timings_cache(), stores.binary_cache()):
+            cache.put(str(number), LARGE)
+    kept = [int(key) for key, _ in stores.binary_cache().items()]
+    assert kept == list(range(30 - len(kept), 30))
+    assert 10 <= len(kept) <= 2 * 2**20 // len(LARGE)
+    assert len(list(stores.binary_cache().folder.rglob("*.val"))) == len(kept)
+    assert len(list(stores.timings_cache().items())) == 30
+    assert (tmp_path / "models" / "model").read_bytes() == LARGE
+
+
+def test_the_command_lists_verifies_and_clears(cli, tmp_path, monkeypatch):
+    def counts():
+        return [[row["count"] for row in each["contents"]] for each in cli("cache", "--json").json]
+
+    monkeypatch.setenv("KERNELPICK_CACHE_DIR", str(tmp_path))
+    assert (counts(), cli("cache", "verify").code, cli("cache", "clear").code) == ([[], []], 0, 0)
+    assert list(tmp_path.iterdir()) == []
+    for key, value in {"small": b"value", "large": LARGE}.items():
+        stores.binary_cache().put(key, value)
+    stores.timings_cache().put("times", b"[1]")
+    assert counts() == [[2], []]
+    (file,) = tmp_path.rglob("*.val")
+    file.write_bytes(LARGE)
+    file.with_name(f"{0:028}.val").write_bytes(b"of a writer that was killed")
+    ran = cli("cache", "verify")
+    assert (ran.code, ran.out.count("is damaged")) == (1, 1)
+    assert cli("cache", "verify", "--mend", "--json").json["mended"] == ran.out.splitlines()
+    assert (counts(), cli("cache", "verify").code, list(tmp_path.rglob("*.val"))) == ([[1], []], 0, [])
+    assert cli("cache", "clear", "--json").json["freed_bytes"] > 0
+    assert (counts(), stores.timings_cache().get("times")) == ([[], []], b"[1]")
+    cli("cache", "clear", "--timings")
+    assert stores.timings_cache().get("times") is None

@@ -10,7 +10,7 @@ from kernelpick.cli.diagnosis import state, toolchain
 from kernelpick.cli.diagnosis.toolchain import Probe
 from kernelpick.jit.backend import compiler_versions
 from kernelpick.models import installed_path, shipped_path
-from support import run_python, without_gpu
+from support import run_python, without_gpu, write_toy
 
 MI300X = {"name": "AMD Instinct MI300X", "arch": "gfx942", "product": "mi300x", "cu_count": 304}
 H100 = {"name": "NVIDIA H100", "arch": "sm_90", "product": "h100", "cu_count": 132}
@@ -157,3 +157,20 @@ def test_the_linker_is_rocms_or_else_tritons(tmp_path, monkeypatch):
 def test_another_flydsl_and_no_linker_are_notes():
     findings = toolchain.check_flydsl(Probe({"version": "0.4.2", "linker": None}))
     assert [(each.topic, each.status) for each in findings] == [("flydsl", "note"), ("linker", "note")]
+
+
+def test_a_bundle_that_cannot_be_opened_is_a_problem_if_compiling_is_forbidden(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELPICK_BUNDLE", str(tmp_path))
+    for forbidden, status in {"0": "note", "1": "problem"}.items():
+        monkeypatch.setenv("KERNELPICK_NO_COMPILE", forbidden)
+        (finding,) = state.check_bundles()
+        assert (finding.status, "is not a bundle" in finding.found) == (status, True)
+
+
+def test_other_engines_are_listed_and_a_broken_one_is_a_note(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELPICK_PACK_PATH", f"{write_toy(tmp_path / 'toy')}:{tmp_path / 'absent'}")
+    found = [each for each in state.check_packs() if str(tmp_path) in each.found]
+    assert [(each.status, each.found.startswith("test:scale")) for each in found] == [
+        ("ok", True),
+        ("note", False),
+    ]

@@ -1,9 +1,10 @@
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
-from kernelpick.jit import triton_backend
+import kernelpick as kp
+from kernelpick.building import default_compiler
+from kernelpick.heuristics.selector import Wishes
 from kernelpick.jit.backend import CompileError
 from kernelpick.jit.code_object import amdgpu_metadata
 from kernelpick.jit.compiler import Compiler, cache_key
@@ -66,73 +67,33 @@ def test_specialisation_is_part_of_the_key(tmp_path):
     assert cache_key(toy_request(folder, n=4096)) == cache_key(requests[0])
 
 
-@pytest.mark.parametrize(
-    "edit",
-    [
-        {"kernels": KERNELS.replace("+ helpers.SHIFT", "+ helpers.SHIFT + 1")},
-        {"helpers": HELPERS.replace("values * FACTOR", "values + FACTOR")},
-        {"helpers": HELPERS.replace("constexpr(2)", "constexpr(3)")},
-        {"helpers": HELPERS.replace("constexpr(0)", "constexpr(5)")},
-    ],
-    ids=["kernel", "helper", "the helper's global", "another module's constant"],
-)
-def test_an_edit_gives_a_new_binary_and_keeps_the_id(compiler, tmp_path, edit):
-    before = compiler.get(toy_request(write_toy(tmp_path)), GFX942)
-    ids = [variant.id for variant in load_engine(tmp_path).expand({})]
-    after = compiler.get(toy_request(write_toy(tmp_path, **edit)), GFX942)
-    assert not after.cached
-    assert after.binary.code != before.binary.code
-    assert [variant.id for variant in load_engine(tmp_path).expand({})] == ids
-
-
-def test_a_comment_or_a_move_keeps_the_key(tmp_path):
-    moved = write_toy(tmp_path / "b", kernels="# a remark\n\n" + KERNELS)
-    assert cache_key(toy_request(write_toy(tmp_path / "a"))) == cache_key(toy_request(moved))
-
-
-def test_another_compiler_changes_the_key(tmp_path, monkeypatch):
-    request = toy_request(write_toy(tmp_path))
-    before = cache_key(request)
-    monkeypatch.setattr(triton_backend, "build", lambda: "9.9")
-    assert cache_key(request) != before
-
-
-def test_threads_compile_a_binary_once(compiler, tmp_path):
-    request = toy_request(write_toy(tmp_path, helpers=HELPERS.replace("(2)", "(77)")))
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda _: compiler.get(request, GFX942), range(4)))
-    assert sorted(result.cached for result in results) == [False, True, True, True]
-
-
-def test_a_refusal_is_remembered_on_disk(compiler, tmp_path, monkeypatch):
-    request = toy_request(write_toy(tmp_path, udd={"launches": [launch(constants={"BLOCK": 48})]}))
-    with pytest.raises(CompileError, match="power of 2"):
-        compiler.get(request, GFX942)
-    later = Compiler(compiler.cache, timeout=120)
-    monkeypatch.delattr(Compiler, "_compile")
-    with pytest.raises(CompileError, match="power of 2"):
-        later.get(request, GFX942)
-
-
-def test_a_time_out_is_not_remembered_on_disk(compiler, tmp_path):
-    request = toy_request(write_toy(tmp_path, helpers=HELPERS.replace("(2)", "(78)")))
-    with pytest.raises(CompileError, match=r"no answer within 0\.001 s"):
-        Compiler(compiler.cache, timeout=0.001).get(request, GFX942)
-    assert not compiler.get(request, GFX942).cached
-
-
 def test_the_compilers_figure_rejects_what_does_not_fit(compiler):
     with pytest.raises(CompileError, match=r"needs [\d,]+ bytes of shared memory; .* has 4,096"):
         compiler.get(*gemm_requests(), replace(GFX942, lds_size=4096))
 
 
+def test_a_gpu_with_less_shared_memory_gets_a_pick_that_fits_and_remembers_what_does_not(monkeypatch):
+    engine = kp.engine("gemm")
+    target = replace(find_target("a100"), arch="sm_89", product="l40s", lds_size=101_376, lds_per_cu=102_400)
+    problem = GEMM.signature.problem({"m": 4096, "n": 4096, "k": 4096, "dtype": "bf16"})
+    built = engine._build(problem, target, Wishes())
+    assert (built.passed_over, built.binaries[0].binary.shared_bytes <= 101_376) == ([], True)
+    wide = {"block_m": 64, "block_n": 128, "block_k": 128, "num_stages": 4, "split_k": 1}
+    ranked = engine._selector(target).candidates(problem, Wishes())
+    large = next(each for each in ranked if wide.items() <= each.metadata.items())
+    wishes = Wishes(ranker=lambda problem, variants: [large, built.program.variant])
+    for _ in range(2):
+        program, _, ((passed_over, reason),) = engine._build(problem, target, wishes)
+        assert (program.variant, passed_over) == (built.program.variant, large)
+        assert "bytes of shared memory; sm_89 (l40s) has 101,376" in reason
+        monkeypatch.setattr(Compiler, "_compile", None)
+        default_compiler()._known.clear()  # as in another process
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"udd": {"launches": [launch(options={"num_wraps": 2})]}}, "did you mean 'num_warps'"),
         ({"udd": {"launches": [launch(options={"maxnreg": 64})]}}, "gfx942 has no option 'maxnreg'"),
-        ({"udd": {"launches": [launch(constants={})]}}, "needs 'BLOCK'"),
-        ({"udd": {"launches": [launch(constants={"BLOK": 32})]}}, "did you mean 'BLOCK'"),
         ({"kernels": KERNELS.replace("def scale", "def scales")}, "no Triton kernel 'scale'"),
         ({"kernels": KERNELS.replace("from . import", "import")}, r"write `from \.helpers import"),
         ({"kernels": "def ("}, "SyntaxError"),

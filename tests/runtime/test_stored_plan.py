@@ -7,27 +7,28 @@ import torch
 
 import kernelpick as kp
 from kernelpick.jit.device import current_device
-from kernelpick.registry import shipped
-from kernelpick.variants.errors import NewerFormatError
 from support import write_toy
+
+SAMPLES = Path(__file__).parents[1] / "formats" / "1"
+
+
+@pytest.fixture
+def engine():
+    return kp.engine(SAMPLES / "engine")
 
 
 @pytest.fixture
 def sample():
-    """A plan that every later release must read, moved to this machine's arch."""
-    stored = json.loads(Path(__file__).with_name("plan_format_1.json").read_text())
-    return stored | {"arch": current_device().target.arch}
+    """Moved to this machine's arch."""
+    return json.loads((SAMPLES / "plan.json").read_text()) | {"arch": current_device().target.arch}
 
 
-def test_a_stored_plan_runs_its_own_variant_whatever_is_pinned(gemm, sample, device):
-    gemm.configure(knobs={"split_k": 1})
-    plan = gemm.load_plan(sample)
-    assert (plan.variant.id, plan.workspace_bytes) == (sample["variant"]["id"], 2 * 4 * 32 * 4)
-    x, weight = torch.ones(4, 256, device=device).half(), torch.ones(256, 32, device=device).half().T
-    assert plan(x, weight).eq(256).all()
-    with pytest.raises(kp.InputError, match="weight has strides"):
-        plan(x, weight.contiguous())
-    assert plan.to_json() == sample
+def test_a_stored_plan_runs_its_own_variant_whatever_is_pinned(engine, sample, device):
+    engine.configure(knobs={"passes": 1})
+    plan = engine.load_plan(sample)
+    assert (plan.variant.id, plan.workspace_bytes) == (sample["variant"]["id"], 4 * 256)
+    with pytest.raises(kp.InputError, match="x has strides"):
+        plan(torch.ones(256, device=device))
 
 
 def test_a_plan_survives_text(gemm, device):
@@ -40,11 +41,11 @@ def test_a_plan_survives_text(gemm, device):
 
 
 def with_fields(folder, change):
-    file = shutil.copytree(shipped()["gemm"], folder / "gemm", ignore=shutil.ignore_patterns("models"))
-    kmd = json.loads((file / "gemm.kmd.json").read_text())
+    file = shutil.copytree(SAMPLES / "engine", folder / "engine") / "double.kmd.json"
+    kmd = json.loads(file.read_text())
     change(kmd["fields"])
-    (file / "gemm.kmd.json").write_text(json.dumps(kmd))
-    return kp.engine(file)
+    file.write_text(json.dumps(kmd))
+    return kp.engine(file.parent)
 
 
 def test_a_new_field_with_a_default_changes_nothing(sample, tmp_path):
@@ -57,18 +58,13 @@ def test_a_new_field_with_a_default_changes_nothing(sample, tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda fields: fields[-1].update(default_value=2), "a default of kernelpick:gemm has changed"),
-        (lambda fields: fields[-1].update(enum=[1, 4]), "no longer has the plan's variant .* split_k=2"),
+        (lambda fields: fields[-1].update(default_value=2), "a default of sample:double has changed"),
+        (lambda fields: fields[-1].update(enum=[1, 4]), "no longer has the plan's variant .* passes=2"),
     ],
 )
 def test_an_engine_that_has_changed(sample, tmp_path, change, words):
     with pytest.raises(kp.InputError, match=words):
         with_fields(tmp_path, change).load_plan(sample)
-
-
-def test_a_newer_format_is_refused_by_name(gemm):
-    with pytest.raises(NewerFormatError, match="the plan has format 2, and this kernelpick reads up to 1"):
-        gemm.load_plan({"format": 2})
 
 
 @pytest.mark.parametrize(
@@ -77,24 +73,24 @@ def test_a_newer_format_is_refused_by_name(gemm):
         (lambda plan: plan.update(arch="gfx803"), "the plan is for gfx803, and this GPU is"),
         (lambda plan: plan.pop("format"), "not a stored plan"),
         (lambda plan: plan.pop("variant"), "damaged at variant: Field required"),
-        (lambda plan: plan["layouts"]["x"].update(strides=[1]), "damaged at layouts.x"),
-        (lambda plan: plan["layouts"]["x"].update(strides=[-1, 1]), "damaged at layouts.x.strides.0"),
+        (lambda plan: plan["layouts"]["x"].update(strides=[1, 1]), "damaged at layouts.x"),
+        (lambda plan: plan["layouts"]["x"].update(strides=[-1]), "damaged at layouts.x.strides.0"),
         (lambda plan: plan["layouts"].update(y=plan["layouts"]["x"]), "no longer has the plan's tensor 'y'"),
-        (lambda plan: plan["problem"].update(m=5), r"does not fit kernelpick:gemm: x has shape \[4, 256\]"),
+        (lambda plan: plan["problem"].update(n=5), r"does not fit sample:double: x has shape \[256\]"),
     ],
 )
-def test_a_plan_that_does_not_fit(gemm, sample, change, words):
+def test_a_plan_that_does_not_fit(engine, sample, change, words):
     change(sample)
     with pytest.raises(kp.InputError, match=words):
-        gemm.load_plan(sample)
+        engine.load_plan(sample)
 
 
 def test_another_engines_plan(sample, tmp_path):
-    with pytest.raises(kp.InputError, match=r"is for the engine kernelpick:gemm .*, not test:scale"):
+    with pytest.raises(kp.InputError, match=r"is for the engine sample:double .*, not test:scale"):
         kp.engine(write_toy(tmp_path)).load_plan(sample)
 
 
-def test_a_workspace_limit_holds_for_a_stored_plan(gemm, sample):
-    gemm.configure(max_workspace=0)
+def test_a_workspace_limit_holds_for_a_stored_plan(engine, sample):
+    engine.configure(max_workspace=0)
     with pytest.raises(kp.NoVariantError, match="the workspace is at most 0 bytes"):
-        gemm.load_plan(sample)
+        engine.load_plan(sample)

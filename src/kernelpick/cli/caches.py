@@ -87,17 +87,17 @@ def bundle(
     wanted = build.wanted_by(parts)
     build.report_refusals(parts)
     result: dict[str, object] = {"binaries": build.count(wanted)}
-    say(f"{result['binaries']:,} binaries")
+    say(_some(build.count(wanted), "binary"))
     for part in parts:
-        sizes = f"{len(part.requests):,} for {len(part.variants):,} variants and {part.calls:,} calls"
-        say(f"  {part.spec.name} on {part.target}: {sizes}")
+        sizes = f"{_some(len(part.variants), 'variant')} and {_some(part.calls, 'call')}"
+        say(f"  {part.spec.name} on {part.target}: {len(part.requests):,} for {sizes}")
     if out and not only_count:
         compiled = build.build(parts, wanted, out, jobs or len(os.sched_getaffinity(0)), say)
         total = build.count([(part, each) for part in parts for each in part.requests])
         failed = build.count([(part, each) for part in parts for each in part.failed])
         size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
         result = {"binaries": total - failed, "failed": failed, "compiled": compiled, "bytes": size}
-        say(f"Wrote {out}: {total - failed:,} binaries, {compiled:,} of them compiled now; {_size(size)}")
+        say(f"Wrote {out}: {_some(total - failed, 'binary')}, {compiled:,} compiled now; {_size(size)}")
         say(f"Serve with KERNELPICK_BUNDLE={out.absolute()} KERNELPICK_NO_COMPILE=1")
     if as_json:
         print_json(result)
@@ -167,7 +167,11 @@ def warm(bundles: BundlesArgument = None, as_json: JsonOption = False) -> None:
     if as_json:
         print_json({"loaded": loaded, "folder": folder})
     else:
-        print(f"Loaded {loaded:,} binaries. Their launchers are in {folder}.")
+        print(f"Loaded {_some(loaded, 'binary')}. The launchers are in {folder}.")
+
+
+def _some(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun.replace('ary', 'arie')}s"
 
 
 def _size(size: float) -> str:

@@ -1,0 +1,91 @@
+"""Real launches on the stand-in GPU, of an engine and of a decorated kernel, while the caches misbehave."""
+
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+import triton
+import triton.language as tl
+from hip_stand_in.device import HIPDriver, hip, launches
+from triton.runtime import build
+
+import kernelpick as kp
+from kernelpick import building
+from kernelpick.jit import launcher
+
+X = torch.zeros(64)
+hip.get_current_stream = lambda device: 0
+os.environ |= {"KERNELPICK_MODE": "predict", "TRITON_STORE_BINARY_ONLY": "1"}
+
+
+@triton.jit
+def fill(x, BLOCK: tl.constexpr):
+    tl.store(x + tl.arange(0, BLOCK), 1.0)
+
+
+def call_engine(folder):
+    """As a new process would, with nothing in memory. Returns the code that was launched."""
+    launcher._kernels.clear()
+    building.default_compiler()._known.clear()
+    kp.engine(folder)(X)
+    return launches.pop()["code"]
+
+
+def call_decorated(block=64):
+    fill.device_caches.clear()
+    kp.autotune([triton.Config({"BLOCK": block}, num_warps=1)], key=[])(fill)[(1,)](X)
+    return launches.pop()["code"]
+
+
+def remember_c_builds():
+    """A C build gives the same bytes again, and takes most of a second."""
+    real, built = build._build, {}
+
+    def once(name, source, folder, *args, **kwargs):
+        text = Path(source).read_text()
+        if text not in built:
+            built[text] = Path(real(name, source, folder, *args, **kwargs)).read_bytes()
+        Path(folder, "built.so").write_bytes(built[text])
+        return str(Path(folder, "built.so"))
+
+    build._build = once
+
+
+def damage_each_file(engine, root):
+    """For each damaged file's name, whether every call was right, and whether the file is whole again."""
+    remember_c_builds()
+    os.environ |= {"KERNELPICK_CACHE_DIR": f"{root}/ours", "TRITON_CACHE_DIR": f"{root}/triton"}
+    calls = [lambda: call_engine(engine), call_decorated]
+    expected, results = [call() for call in calls], {}
+    for file in [file for file in Path(root).rglob("*") if file.is_file() and file.stat().st_size]:
+        for damage in (lambda data: b"", lambda data: data[: len(data) // 2], lambda data: data[::-1]):
+            file.write_bytes(broken := damage(file.read_bytes()))
+            right = [call() for call in calls] == expected
+            results.setdefault(file.name, []).append(right and file.read_bytes() != broken)
+    os.environ["KERNELPICK_NO_COMPILE"] = "1"
+    try:
+        results["without compiling"] = [call_decorated() == expected[1], call_decorated(32)]
+    except kp.KernelpickError as error:
+        results["without compiling"] = [call_decorated() == expected[1], str(error)]
+    return results
+
+
+def read_only_home(engine, home):
+    """The warnings from launches, and from starting Triton's driver, in a home that cannot be written."""
+    for name in ("KERNELPICK_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"):
+        os.environ.pop(name, None)
+    os.environ |= {"HOME": home, "TRITON_HOME": home}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with building.guarding_triton():
+            HIPDriver()
+        assert call_engine(engine)
+        assert call_decorated()
+    return [str(each.message) for each in caught if each.category is not DeprecationWarning]
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

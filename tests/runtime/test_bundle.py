@@ -1,0 +1,307 @@
+"""Bundles: built with no GPU, and served with compiling forbidden."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import hip_stand_in
+import pytest
+import torch
+
+import kernelpick as kp
+from kernelpick.cache import CacheWarning
+from kernelpick.heuristics.selector import Wishes
+from kernelpick.jit import triton_backend
+from kernelpick.jit.backend import Binary, MissingBinaryError
+from kernelpick.jit.compiler import Compiler
+from kernelpick.variants.problem import Layout
+from kernelpick.variants.target import find_target
+from support import HELPERS, run_python, without_gpu, write_toy
+
+SAMPLES = Path(__file__).parents[1] / "formats" / "1"
+H100 = find_target("h100")
+GEMM = {"n": 1024, "k": 8192, "dtype": "bf16"}
+ANY_N = {"criteria": "block <= max(n, 32)"}
+
+BUILD = """
+import sys, triton, triton.language as tl, kernelpick as kp, kernelpick.cli
+
+@kp.template(key=["n"], enum={"BLOCK": [32, 64]})
+@triton.jit
+def fill(x, n, BLOCK: tl.constexpr):
+    tl.store(x + tl.arange(0, BLOCK), 1.0)
+
+assert all(fill.pick(n=100, target=target).metadata["BLOCK"] for target in ("sm_90", "gfx942"))
+kernelpick.cli.main(sys.argv[1:])
+"""
+SERVE = """
+import functools, json, os, sys, tempfile, torch
+from hip_stand_in import device
+import kernelpick as kp
+from kernelpick.bundling.warming import warm_launchers
+
+device.amdgpu_metadata = functools.cache(device.amdgpu_metadata)
+os.environ |= json.loads(sys.argv[2])
+loaded, _ = warm_launchers(None)
+tempfile.mkdtemp = tempfile.gettempdir = lambda *_, **__: os.mkdir("/proc/no room")
+os.environ["CC"] = "false"
+engine, x, codes = kp.engine(sys.argv[1]), torch.zeros(4097), set()
+for n in range(1, 4097):
+    engine(x[:n])
+    codes.add(device.launches.pop()["code"])
+try:
+    engine(x[1:])
+except kp.KernelpickError as error:
+    print(json.dumps([loaded, len(codes), engine.pick(x[1:]).id, str(error)]))
+"""
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """The toy engine, its bundle, and what the command printed."""
+    folder = tmp_path_factory.mktemp("built")
+    (folder / "build.py").write_text(BUILD)
+    toy, targets = write_toy(folder / "toy", umd=ANY_N), ["--target", "sm_90", "--target", "gfx942"]
+    command = ["bundle", toy, *targets, "-p", "n=1..4096", "--jobs", "1", "-o", folder / "bundle"]
+    ran = run_python(folder / "build.py", *command, env=without_gpu())
+    assert (ran.code, ran.err) == (0, "")
+    return toy, folder / "bundle", ran.out
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    def from_these(*bundles, may_compile=False):
+        monkeypatch.setenv("KERNELPICK_BUNDLE", ":".join(map(str, bundles)))
+        monkeypatch.setenv("KERNELPICK_NO_COMPILE", str(int(not may_compile)))
+        monkeypatch.setenv("KERNELPICK_CACHE_DIR", str(tmp_path / "server"))
+
+    return from_these
+
+
+@pytest.fixture
+def pretend(tmp_path, monkeypatch):
+    """Compiles take no time. A request is refused if its spec holds one of the texts in the returned list."""
+    refused = []
+
+    def compile(self, request):
+        if any(text in request.spec for text in refused):
+            return "planted", True
+        return Binary("kernel", "cubin", request.spec.encode(), 0, 0, 0, 32, ""), True
+
+    monkeypatch.setattr(Compiler, "_compile", compile)
+    monkeypatch.setenv("KERNELPICK_CACHE_DIR", str(tmp_path / "builder"))
+    monkeypatch.setenv("KERNELPICK_SCORER", "numpy")
+    return refused
+
+
+def fetch(engine, target=H100, layouts=None, wishes=None, **problem):
+    """What a plan would be made of."""
+    return engine._build(engine._spec.signature.problem(problem, layouts), target, wishes or Wishes())
+
+
+def fresh_gemm():
+    return kp.engine(kp.engine("gemm")._spec.folder)
+
+
+def test_with_no_driver_kernels_are_registered_ranked_and_compiled_for_both_vendors(built, cli):
+    _, bundle, printed = built
+    (listed,) = cli("cache", "list", bundle, "--json").json
+    assert [(row["kernel"], row["arch"]) for row in listed["contents"]] == [
+        ("scale", "gfx942"),
+        ("scale", "sm_90"),
+    ]
+    assert printed.startswith(f"{sum(row['count'] for row in listed['contents'])} binaries\n")
+    assert {file.stat().st_mode & 0o777 for file in bundle.rglob("*") if file.is_file()} == {0o444}
+    assert cli("cache", "verify", bundle).code == 0
+
+
+def test_every_size_is_served_with_no_compiler_and_no_disk_and_a_miss_names_its_variant(built, tmp_path):
+    toy, bundle, _ = built
+    moved = [shutil.copytree(each, tmp_path / each.name) for each in (toy, bundle)]
+    env = {"BUNDLE": str(moved[1]), "NO_COMPILE": "1", "CACHE_DIR": str(tmp_path / "cache")}
+    settings = json.dumps({f"KERNELPICK_{name}": value for name, value in env.items()})
+    library = hip_stand_in.build(tmp_path)
+    loaded, used, variant, miss = hip_stand_in.run(
+        library, "-W", "error::UserWarning", "-c", SERVE, moved[0], settings
+    )
+    assert 1 < used <= loaded
+    assert variant in miss
+    assert "was built for other sizes, layouts, settings or GPUs" in miss
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_bundle_for_other_source_or_another_compiler_says_so(built, serve, tmp_path, monkeypatch, cli):
+    toy, bundle, _ = built
+    serve(bundle)
+    edited = write_toy(tmp_path / "toy", umd=ANY_N, helpers=HELPERS.replace("(2)", "(3)"))
+    with pytest.raises(MissingBinaryError, match=r"built for other source: toy/kernels\.py:scale"):
+        fetch(kp.engine(edited), n=64)
+    with pytest.raises(MissingBinaryError, match="has no binary of this kernel for sm_80"):
+        fetch(kp.engine(toy), find_target("a100"), n=64)
+    monkeypatch.setattr(triton_backend, "build", lambda: "9.9")
+    with pytest.raises(MissingBinaryError, match=r"built for another compiler: triton 3\..*this is 9\.9"):
+        fetch(kp.engine(toy), n=64)
+    ran = cli("cache", "verify")
+    assert (ran.code, "another compiler" in ran.out) == (1, True)
+
+
+def test_where_compiling_is_allowed_a_stale_bundle_is_one_warning(built, pretend, serve, monkeypatch):
+    serve(built[1], may_compile=True)
+    monkeypatch.setattr(triton_backend, "build", lambda: "9.9")
+    with pytest.warns(kp.KernelpickWarning, match="another compiler") as caught:
+        assert not any(fetch(kp.engine(built[0]), n=n).binaries[0].cached for n in (64, 65))
+    assert len(caught) == 1
+
+
+def test_damage_is_never_served(built, serve, tmp_path):
+    copy = shutil.copytree(built[1], tmp_path / "copy", copy_function=shutil.copyfile)
+    for file in (copy / "entries").iterdir():
+        file.write_bytes(file.read_bytes()[:-1])
+    serve(copy)
+    with (
+        pytest.warns(CacheWarning, match="is damaged"),
+        pytest.raises(MissingBinaryError, match="is damaged"),
+    ):
+        fetch(kp.engine(built[0]), n=64)
+    serve(copy, built[1])
+    with pytest.warns(CacheWarning, match="is damaged"):
+        assert fetch(kp.engine(built[0]), n=64).binaries[0].cached
+    (copy / "bundle.json").write_text((copy / "bundle.json").read_text().replace("132", "133"))
+    serve(built[1], copy)
+    with pytest.raises(kp.InputError, match=r"KERNELPICK_BUNDLE: .*bundle\.json is damaged"):
+        fetch(kp.engine(built[0]), n=64)
+    serve(tmp_path / "absent", built[1], may_compile=True)
+    with pytest.warns(kp.KernelpickWarning, match="absent is not a bundle"):
+        assert fetch(kp.engine(built[0]), n=64).binaries[0].cached
+
+
+def test_a_failed_compile_brings_in_the_next_variant(pretend, serve, cli, tmp_path):
+    toy = write_toy(tmp_path / "toy")
+    best, second = (each for each, _ in kp.engine(toy).explain(n=4096, target="h100").leaders[:2])
+    pretend.append(f'["constexpr",{best.metadata["block"]}]')
+    ran = cli("bundle", toy, "--target", "h100", "-p", "n=4096", "-o", tmp_path / "bundle", "--json")
+    assert (ran.json["binaries"], ran.json["failed"], "1 more" in ran.err) == (1, 1, True)
+    serve(tmp_path / "bundle")
+    program, _, passed_over = fetch(kp.engine(toy), n=4096)
+    assert (program.variant.id, [each.id for each, _ in passed_over]) == (second.id, [best.id])
+    pretend.append("constexpr")
+    ran = cli("bundle", toy, "--target", "h100", "-p", "n=4096", "-o", tmp_path / "none")
+    assert (ran.code, "every variant tried failed" in ran.err, (tmp_path / "none").exists()) == (
+        1,
+        True,
+        False,
+    )
+
+
+def test_settings_are_served_if_they_were_asked_for(pretend, serve, cli, tmp_path):
+    command = ["bundle", "gemm", "--target", "mi300x", "-p", "m=1,7,300,n=1024,k=8192,dtype=bf16", "-o"]
+    assert cli(*command, tmp_path / "plain").code == 0
+    assert cli(*command, tmp_path / "more", "--batch-invariant", "--max-workspace", "0").code == 0
+    cases = [
+        (m, Wishes(max_workspace=limit, batch_invariant=held))
+        for m in (1, 7, 300)
+        for limit in (None, 0)
+        for held in (False, True)
+    ]
+
+    def fetch_all():
+        engine = fresh_gemm()
+        return [fetch(engine, find_target("mi300x"), wishes=wishes, m=m, **GEMM) for m, wishes in cases]
+
+    serve(tmp_path / "plain")
+    with pytest.raises(MissingBinaryError):
+        fetch_all()
+    serve(tmp_path / "more")
+    assert all(binary.cached for each in fetch_all() for binary in each.binaries)
+
+
+def test_a_server_picks_with_the_bundles_models_and_target(pretend, serve, cli, tmp_path, monkeypatch):
+    def explained(target):
+        engine = kp.engine(SAMPLES / "engine")
+        return engine._explain(engine._spec.signature.problem({"n": 256}), target, Wishes())
+
+    monkeypatch.setenv("KERNELPICK_MODEL_DIR", str(SAMPLES / "models"))
+    assert (
+        cli("bundle", SAMPLES / "engine", "--target", "h100", "-p", "n=256", "-o", tmp_path / "b").code == 0
+    )
+    at_build = explained(H100)
+    monkeypatch.setenv("KERNELPICK_MODEL_DIR", str(tmp_path / "none"))
+    assert explained(H100).source == "prior"
+    serve(tmp_path / "b")
+    larger = explained(replace(H100, product="h200", l2_size=60 * 2**20))
+    assert (larger.target, larger.source, larger.removed) == (H100, "model", at_build.removed)
+    assert larger.winner.id == at_build.winner.id
+    smaller = replace(H100, cu_count=114)
+    assert (explained(smaller).target, explained(smaller).source) == (smaller, "borrowed")
+
+
+def test_recorded_calls_keep_their_layouts_and_wishes(pretend, serve, cli, tmp_path, monkeypatch, device):
+    monkeypatch.setattr("kernelpick.runtime.load_program", lambda *_: None)
+    monkeypatch.setenv("KERNELPICK_RECORD", str(tmp_path / "calls"))
+    x, weight = (torch.empty(64, size, dtype=torch.float16, device=device) for size in (65, 48))
+    kp.engine("gemm").plan(x[:5, 1:], weight.T, knobs={"block_k": 32})
+    with (tmp_path / "calls" / "kernelpick-gemm.calls").open("a") as file:
+        file.write('{"format": 1, "eng')
+    ran = cli(
+        "bundle",
+        "--calls",
+        tmp_path / "calls",
+        "--vary",
+        "m=2..40:19",
+        "--target",
+        "h100",
+        "-o",
+        tmp_path / "b",
+    )
+    assert (ran.code, "and 3 calls" in ran.out, "line 2, which is damaged" in ran.err) == (0, True, True)
+    serve(tmp_path / "b")
+    engine, layouts = fresh_gemm(), {"x": Layout.of(x[:40, 1:]), "weight": Layout.of(weight.T)}
+    assert fetch(engine, layouts=layouts, wishes=Wishes(knobs={"block_k": 32})).binaries[0].cached
+    with pytest.raises(MissingBinaryError):
+        fetch(engine, wishes=Wishes(knobs={"block_k": 32}), m=40, n=48, k=64, dtype="fp16")
+
+
+def test_tables_and_several_engines(pretend, cli, tmp_path):
+    (tmp_path / "layers.csv").write_text("n,k,dtype\n512,1024,bf16\n1024,512,fp16\n")
+    problems = [
+        "--problems",
+        f"gemm:{tmp_path}/layers.csv",
+        "--vary",
+        "gemm:m=1..3",
+        "-p",
+        "test:scale:n=64,65",
+    ]
+    ran = cli("bundle", "gemm", write_toy(tmp_path / "toy"), *problems, "--target", "h100", "--count")
+    assert [line.rpartition(" and ")[2] for line in ran.out.splitlines()[1:]] == ["6 calls", "2 calls"]
+    assert not (tmp_path / "builder" / "v1").exists()
+
+
+def test_only_force_replaces_a_bundle_and_nothing_else_is_replaced(pretend, cli, tmp_path):
+    command = ["bundle", write_toy(tmp_path / "toy"), "--target", "h100", "-p", "n=64", "-o"]
+    assert "is not a bundle" in cli(*command, tmp_path / "toy", "--force").refused()
+    assert cli(*command, tmp_path / "b").code == 0
+    assert "give --force" in cli(*command, tmp_path / "b").refused()
+    assert cli(*command, tmp_path / "b", "--force", "--json").json["compiled"] == 0
+    (tmp_path / "b" / "notes").touch()
+    assert "holds notes" in cli(*command, tmp_path / "b", "--force").refused()
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ("", "name an engine"),
+        ("gemm", "has no problems"),
+        ("gemm -p m=1..8", "needs a value for n, k, dtype"),
+        ("gemm -p m=8..1", "m=8..1 is empty"),
+        ("gemm -p m=1..", "it must be a 64-bit integer"),
+        ("gemm -p mm=1", "did you mean 'm'?"),
+        ("gemm -p m=1..9999,n=1..9999", "narrow a range"),
+        ("gemm --vary m=1..8", "use -p"),
+        ("gemm rms_norm -p m=1", "start it with its engine, as in gemm:m=1"),
+        ("gemm --calls absent", "has no recorded calls"),
+        ("gemm --max-workspace lots", "a number of bytes"),
+    ],
+)
+def test_bad_input_gets_one_line(cli, args, words):
+    assert words in cli("bundle", "--target", "h100", "--count", *args.split()).refused()
