@@ -38,7 +38,7 @@ def seen_by(
 
 @triton.jit
 def steps_between(begin: tl.tensor, end: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
-    """At least one, wholly masked if need be. Round a loop that may not run, ptxas serialises the products."""
+    """At least one, wholly masked if need be. If a loop may not run, ptxas serialises the products."""
     return tl.maximum(tl.cdiv(end - begin, BLOCK_N), 1)
 
 
@@ -70,7 +70,7 @@ def weigh(
     factor = scale * LOG2_E
     if not POSITIVE:
         logits, factor = logits * factor, 1.0
-    # Only a column's low bits differ between threads. Apart, the high ones are constants and need no registers.
+    # Only a column's low bits differ between threads. Apart, the high ones are constants in no register.
     columns = tl.arange(0, logits.shape[1])[None, :]
     high, low = columns & -16, columns & 15
     on_edge, masked = (start < inner_begin) | (start + logits.shape[1] > inner_end), logits
@@ -78,7 +78,7 @@ def weigh(
         masked = tl.where(high < (ends - start)[:, None] - low, masked, float("-inf"))
         if start < inner_begin:
             masked = tl.where(high >= (begins - start)[:, None] - low, masked, float("-inf"))
-    # LLVM folds this away. Triton must see that one product feeds the other, or it splits rows across warps.
+    # This costs nothing. Triton must see one product feed the other, or it splits a row among warps.
     logits = tl.where(on_edge, masked, logits)
     new_peak = tl.maximum(peak, tl.max(logits, 1) * factor)
     weights = tl.exp2(logits * factor - new_peak[:, None])
