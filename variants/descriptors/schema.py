@@ -86,17 +86,18 @@ class KernelSource(Part):
 class Ukd(Descriptor):
     newest = (1, 2)
 
+    # Factories spare copying a default for each kernel. pydantic is slow to inspect a bare `dict` or `list`.
     kernel_source: AnySource | None = None
     sources: Annotated[dict[Name, AnySource], Field(min_length=1)] | None = None
-    metadata: dict[str, Any] = Field(default_factory=dict)  # quicker than copying a default
-    enum: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
+    metadata: dict[str, Any] = Field(default_factory=lambda: {})
+    enum: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=lambda: {})
     grid_variants: (
         Annotated[list[dict[str, Any]], Field(min_length=1, max_length=MAX_GRID_VARIANTS)] | None
     ) = None
     fields: list[str] | None = None
-    constraints: list[Formula] = Field(default_factory=list)
+    constraints: list[Formula] = Field(default_factory=lambda: [])
     priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
-    arch: Archs = Field(default_factory=list)
+    arch: Archs = Field(default_factory=lambda: [])
 
     @model_validator(mode="after")
     def _one_kind_of_source(self) -> Self:

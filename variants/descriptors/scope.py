@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kernelpick.variants.descriptors.files import Place
-from kernelpick.variants.errors import suggest
+from kernelpick.variants.errors import InputError, suggest
 from kernelpick.variants.expr import Expr, Lit, Ref, parse
 from kernelpick.variants.expr.layouts import with_layout_names
 from kernelpick.variants.expr.parse import check_size
@@ -63,12 +63,13 @@ class Scope:
                 return ref
             return found
 
-        expr: Expr = Lit(True)
-        with place.blamed():
+        try:
             full = parse(source).substitute(resolve)
             if self.aliases:
                 check_size(full)
             expr = with_layout_names(full) if self.aliases or self.left_to_hipdnn else full
+        except InputError as error:
+            faults.append(str(error))
         for fault in dict.fromkeys(faults):
             place.report(fault)
         return Lit(True) if faults else expr

@@ -85,7 +85,9 @@ def evaluate_columns(exprs: Iterable[Expr], env: ColumnEnv) -> list[Column | Val
         return done[expr]
 
     with np.errstate(all="ignore"):
-        return [visit(expr) for expr in exprs]
+        results = [visit(expr) for expr in exprs]
+    done.clear()  # `visit` refers to itself, so these columns would wait for the garbage collector
+    return results
 
 
 def as_numbers(result: Column | Value, rows: int) -> Doubles:
