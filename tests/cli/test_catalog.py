@@ -77,7 +77,7 @@ def test_bad_input_gets_one_line(cli, args, words):
 
 def test_a_malformed_descriptor_gets_one_line(cli, tmp_path):
     line = cli("expand", write_toy(tmp_path, ukd={"enum": {"block": [48]}})).refused()
-    assert line == f"error: {tmp_path}/toy.ukd.json: enum: block is 48; it must be one of 32, 64, 128"
+    assert line == f"error: {tmp_path}/toy.ukd.json: enum.block: block is 48; it must be one of 32, 64, 128"
 
 
 def test_no_variant_is_failed_work(cli, tmp_path):

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from kernelpick import __version__
-from kernelpick.cli import catalog, demo, doctor, models, programs, sweep
+from kernelpick.cli import caches, catalog, demo, doctor, exchange, models, programs, sweep, validate
+from kernelpick.cli.common import printable_lines
 from kernelpick.variants.errors import InputError, KernelpickError
 
 app = typer.Typer(
@@ -17,6 +18,8 @@ app = typer.Typer(
 for command in (
     demo.demo,
     doctor.doctor,
+    exchange.new,
+    validate.validate,
     catalog.expand,
     catalog.explain,
     catalog.compile,
@@ -25,8 +28,11 @@ for command in (
     models.fit,
     models.rank,
     models.evaluate,
+    exchange.export,
 ):
     app.command()(command)
+app.command("import")(exchange.import_configs)
+caches.register(app)
 for program_command in (programs.tune, programs.run):
     app.command(context_settings=programs.CONTEXT)(program_command)
 
@@ -47,7 +53,7 @@ def _top(
 
 
 def _show_warning(message: Warning | str, *where: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    print(printable_lines(f"warning: {message}"), file=sys.stderr)
 
 
 def main(args: list[str] | None = None) -> None:
@@ -60,5 +66,5 @@ def main(args: list[str] | None = None) -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(1)
         except (KernelpickError, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
+            print(printable_lines(f"error: {error}"), file=sys.stderr)
             sys.exit(2 if isinstance(error, InputError) else 1)

@@ -50,15 +50,16 @@ def _show_funnel(engine: Engine, problems: dict[str, Problem], target: Target) -
     from kernelpick.heuristics.selector import Wishes
 
     print(f"\nFrom catalog to winner on {target}\n")
+    whys = [engine._explain(problem, target, Wishes()) for problem in problems.values()]
+    fields = [
+        name for name in engine._spec.fields if any(why.winner.metadata[name] is not None for why in whys)
+    ]
     rows = []
-    for label, problem in problems.items():
-        why = engine._explain(problem, target, Wishes())
-        sizes = [problem.values[name] for name in "nk"]
+    for label, why in zip(problems, whys, strict=True):
+        sizes = [why.problem.values[name] for name in "nk"]
         funnel = [why.catalog, why.shortlist or "-", why.admitted, why.source]
-        rows.append([label, *sizes, *funnel, *why.winner.metadata.values()])
-    print_table(
-        ["layer", "n", "k", "catalog", "shortlist", "admitted", "ranked by", *engine._spec.fields], rows
-    )
+        rows.append([label, *sizes, *funnel, *map(why.winner.metadata.get, fields)])
+    print_table(["layer", "n", "k", "catalog", "shortlist", "admitted", "ranked by", *fields], rows)
 
 
 def _compile_for(target: Target, engine: Engine, problems: dict[str, Problem]) -> None:

@@ -27,12 +27,6 @@ _FAILURES_SHOWN = 5
 _MANY = 50  # kernels to compile, which is worth a word
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(new)
-    app.command("import")(import_configs)
-    app.command()(export)
-
-
 def new(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     name: Annotated[str | None, typer.Option(help="The engine's vendor:name. Default: local:DIR.")] = None,

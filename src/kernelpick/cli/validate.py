@@ -18,10 +18,6 @@ if TYPE_CHECKING:
 MOST_SHOWN = 40  # of the things that need hipDNN, of which a large pack has thousands
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(validate)
-
-
 def validate(
     paths: Annotated[
         list[str], typer.Argument(metavar="PATH...", help="Folders, descriptor files, or engines' names.")

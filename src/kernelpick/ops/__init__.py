@@ -1,5 +1,8 @@
 """torch's operations, on the shipped engines. None of them ever benchmarks."""
 
+from kernelpick.ops._attention import attention, paged_attention
 from kernelpick.ops._linear import linear
+from kernelpick.ops._mla_decode import mla_decode
+from kernelpick.ops._rms_norm import rms_norm
 
-__all__ = ["linear"]
+__all__ = ["attention", "linear", "mla_decode", "paged_attention", "rms_norm"]
