@@ -1,5 +1,6 @@
 """What the benchmarks that time picks beside a sweep's leaders share."""
 
+import warnings
 from collections import defaultdict
 from statistics import geometric_mean, quantiles
 
@@ -18,7 +19,10 @@ def leaders_of(folder, engine, count):
     for place, outcomes in sorted(timed.items()):
         fastest = sorted(outcomes, key=lambda outcome: outcome.time)[:count]
         problem = engine._spec.signature.problem(folder.settings["problems"][place])
-        yield problem, [engine._spec.find(outcome.variant, context) for outcome in fastest]
+        variants = [engine._spec.find(outcome.variant, context) for outcome in fastest]
+        if None in variants:
+            warnings.warn(f"{folder.path} has leaders that {engine.name} no longer has", stacklevel=2)
+        yield problem, list(filter(None, variants))
 
 
 def ratio_line(label, ratios):

@@ -60,7 +60,7 @@ def cases(name, args):
     swept = {}
     if args.sweeps and (args.sweeps / name).is_dir():
         found = leaders_of(RunFolder(args.sweeps / name), engine, LEADERS)
-        swept = {str(problem): list(filter(None, variants)) for problem, variants in found}
+        swept = {str(problem): variants for problem, variants in found}
     return [(problem, swept.get(str(problem), [])) for problem in problems[: args.count]]
 
 

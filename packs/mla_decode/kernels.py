@@ -126,7 +126,7 @@ def attend(
         part = (sequence * splits + split) * heads
         tl.store(log_sums + part + head, peak + tl.log2(total), in_heads)
         results = partial + part * LATENT + head[:, None] * LATENT
-        tl.store(results + latent, mixed, in_heads[:, None] & (first < end))
+        tl.store(results + latent, mixed, head[:, None] < tl.where(first < end, heads, 0))
 
 
 @triton.jit(do_not_specialize=["heads", "splits"])
