@@ -65,10 +65,10 @@ def every_m(stand_in):
         return arg
 
     plan = engine.plan(x[:FIRST_M], weight)
-    device, program = plan._device, plan._program
+    device, program, packs = plan._device, plan._program, engine._spec.folder.resolve().parent
     launches = [
         {
-            "module": ".".join(each.source.path.relative_to(each.source.folder.parent).with_suffix("").parts),
+            "module": ".".join(each.source.path.resolve().relative_to(packs).with_suffix("").parts),
             "entry": each.source.entry,
             "grid": each.grid,
             "args": {

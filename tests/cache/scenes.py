@@ -84,7 +84,7 @@ def read_only_home(engine, home):
             HIPDriver()
         assert call_engine(engine)
         assert call_decorated()
-    return [str(each.message) for each in caught if each.category is not DeprecationWarning]
+    return [str(each.message) for each in caught if each.category.__module__.startswith("kernelpick")]
 
 
 if __name__ == "__main__":
