@@ -65,7 +65,8 @@ def damage_each_file(engine, root):
             file.write_bytes(broken := damage(file.read_bytes()))
             right = [call() for call in calls] == expected
             results.setdefault(file.name, []).append(right and file.read_bytes() != broken)
-    os.environ["KERNELPICK_NO_COMPILE"] = "1"
+    moved = Path(root, "triton").rename(Path(root, "moved"))
+    os.environ |= {"KERNELPICK_NO_COMPILE": "1", "TRITON_CACHE_DIR": str(moved)}
     try:
         results["without compiling"] = [call_decorated() == expected[1], call_decorated(32)]
     except kp.KernelpickError as error:
