@@ -15,6 +15,7 @@ from kernelpick.heuristics.ranking import Ranking, rank_candidates
 from kernelpick.heuristics.routing import held_back, with_precedence, workload_of
 from kernelpick.heuristics.rules import Rules
 from kernelpick.heuristics.shortlisted import Shortlisted, in_tie_order
+from kernelpick.heuristics.wishes import knob_matchers
 from kernelpick.variants.catalog import MAX_POINTS, Catalog
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, NoVariantError
@@ -23,6 +24,8 @@ from kernelpick.variants.matcher import Matcher
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import Variant
+
+FEW = 8  # variants of a shortlist
 
 
 class Round(NamedTuple):
@@ -69,26 +72,44 @@ class Rounds:
         """The prior's estimate."""
         return prior.estimate(workload_of(self.rules.packs), self.target)
 
-    def open(
-        self, problem: Problem, extra: Sequence[Matcher], knobs: Mapping[str, Value], fewest: int = 1
-    ) -> Iterator[Round]:
-        """The shortlists of which `fewest` variants pass, and then the catalog.
+    @cached_property
+    def native(self) -> Catalog:
+        """The variants for the target's arch."""
+        runs = np.array([template.runs_on(self.target.arch) for template in self.engine.templates])
+        native: Catalog = self.catalog[runs[self.catalog.template_rows]]
+        return native
+
+    @property
+    def checked(self) -> list[Variant]:
+        return [variant for each in self.models for variant in each.variants]
+
+    def shortlists(self, knobs: Mapping[str, Value]) -> Sequence[Shortlisted]:
+        """A shortlist was not chosen with a caller's knobs in mind, and may have too little for them."""
+        if not (knobs and self.listable):
+            return self.models
+        wanted = [matcher.criteria for matcher in knob_matchers(self.engine, knobs)]
+        return [each for each in self.models if each.catalog.where(wanted, self.context).sum() >= FEW]
+
+    def open(self, problem: Problem, extra: Sequence[Matcher], knobs: Mapping[str, Value]) -> Iterator[Round]:
+        """The shortlists, and then the catalog. `extra` must include the knobs' matchers.
 
         Each round has at least one variant. If there is none at all, this raises and says why.
         """
         env = {**self.context, **problem.env}
         covering = [model for model in self.models if model.covers(problem)]
-        tries: list[tuple[Shortlisted | None, bool]] = [(model, True) for model in covering]
+        tries: list[tuple[Shortlisted | None, bool]] = [
+            (each, True) for each in self.shortlists(knobs) if each in covering
+        ]
         model = next(iter(covering or self.models), None)
         tries.append((model, model is not None and not self.listable))
         any_found = False
         for model, shortlisted in tries:
             candidates = model.catalog if model and shortlisted else self.catalog
-            checked = None if shortlisted else [variant for each in self.models for variant in each.variants]
+            checked = None if shortlisted else self.checked
             passed, removed = self.rules.apply(
                 candidates, env, [*extra, *held_back(self.engine, knobs, checked)]
             )
-            if passed.sum() >= (fewest if shortlisted and self.listable else 1):
+            if passed.any():
                 any_found = True
                 admitted = candidates[passed]
                 ranking = self._rank(model, admitted, env, favour_shortlist=not covering or shortlisted)

@@ -4,24 +4,21 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from kernelpick.heuristics import prior
-from kernelpick.heuristics.contiguous import in_symbols
 from kernelpick.heuristics.explanation import Explanation, Source
 from kernelpick.heuristics.invariance import Invariance, Pairs
-from kernelpick.heuristics.model import Model, Ranker
+from kernelpick.heuristics.model import Model
 from kernelpick.heuristics.rounds import Round, Rounds
-from kernelpick.heuristics.routing import held_back, outranking, with_precedence, workload_of
-from kernelpick.heuristics.scorer import Scorer
-from kernelpick.heuristics.shortlisted import Shortlisted, in_tie_order
+from kernelpick.heuristics.routing import outranking
+from kernelpick.heuristics.shortcuts import Shortcut, shortcuts
+from kernelpick.heuristics.shortlisted import Shortlisted
 from kernelpick.heuristics.wishes import Reorder, Wishes, knob_matchers
 from kernelpick.variants.catalog import Catalog
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError
-from kernelpick.variants.expr import ColumnEnv, Env, Expr, as_numbers, evaluate_columns, op
+from kernelpick.variants.expr import Env, as_numbers, evaluate_columns
 from kernelpick.variants.matcher import Matcher
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
@@ -30,17 +27,7 @@ from kernelpick.variants.template import Variant
 __all__ = ["Reorder", "Selector", "Wishes"]
 
 LEADERS = 5  # that an explanation shows
-FEW_SURVIVORS = 8
-MOST_PRESORTED = 20_000  # variants; the compiled prior needs every id, to break ties
-MOST_RESTRICTIONS = 32  # pairs of a workspace limit and held values, whose shortcuts are kept
-
-
-class _Shortcut(NamedTuple):
-    """A common kind of round, as one call that filters and ranks."""
-
-    scorer: Scorer
-    variants: Sequence[Variant]
-    reads_tensors: bool
+MOST_RESTRICTIONS = 32  # sets of a workspace limit, held values and knobs, whose shortcuts are kept
 
 
 class Selector:
@@ -62,14 +49,13 @@ class Selector:
 
     def pick(self, problem: Problem, wishes: Wishes | None = None) -> Variant:
         if not wishes:
-            shortcuts = self._kept_shortcuts(None, (), not problem.given)
+            kept = self._kept_shortcuts(None, (), (), not problem.given)
         elif wishes.singles_out:
-            shortcuts = []
+            kept = []
         else:
-            shortcuts = self._kept_shortcuts(
-                wishes.max_workspace, self._held(problem, wishes), not problem.given
-            )
-        for scorer, variants, reads_tensors in shortcuts:
+            held, knobs = self._held(problem, wishes), tuple(wishes.knob_values(self._engine).items())
+            kept = self._kept_shortcuts(wishes.max_workspace, held, knobs, not problem.given)
+        for scorer, variants, reads_tensors in kept:
             row = scorer.best(problem.env if reads_tensors else problem.symbols)
             if row >= 0:
                 return variants[row]
@@ -114,10 +100,7 @@ class Selector:
 
     def native(self) -> Catalog:
         """The variants for this target's arch."""
-        catalog, arch = self._rounds.catalog, self._rounds.target.arch
-        runs = np.array([template.runs_on(arch) for template in self._engine.templates])
-        native: Catalog = catalog[runs[catalog.template_rows]]
-        return native
+        return self._rounds.native
 
     def _outranked(self, found: Round, problem: Problem) -> int:
         if found.source != "prior":
@@ -142,9 +125,7 @@ class Selector:
         extra = self._matchers(wishes, self._held(problem, wishes))
         if wishes.variant is not None:
             return iter([self._rounds.pinned(wishes.variant, problem, extra)])
-        knobs = wishes.knob_values(self._engine)
-        # The shortlist was not chosen with a caller's knobs in mind, and may have little left for them.
-        return self._rounds.open(problem, extra, knobs, FEW_SURVIVORS if knobs else 1)
+        return self._rounds.open(problem, extra, wishes.knob_values(self._engine))
 
     def _matchers(self, wishes: Wishes, held: Pairs) -> list[Matcher]:
         engine = self._engine
@@ -159,42 +140,11 @@ class Selector:
     def _invariance(self) -> Invariance:
         return Invariance(self._rounds)
 
-    def _shortcuts(self, max_workspace: int | None, held: Pairs, contiguous: bool) -> list[_Shortcut]:
-        """Each holds the rules and launches of its own candidates' packs alone."""
-        engine, rounds = self._engine, self._rounds
-        unasked = held_back(engine, {}, None if rounds.models else [])
-        wished = [*self._matchers(Wishes(max_workspace=max_workspace), held), *unasked]
-        cases: list[tuple[Shortlisted | None, Sequence[Variant], ColumnEnv]] = [
-            (each, each.variants, each.columns) for each in rounds.models
-        ]
-        if not rounds.models and 0 < len(rounds.catalog) <= MOST_PRESORTED:
-            cases.append((None, *self._presorted))
-        shortcuts = []
-        for model, candidates, columns in cases:
-            templates = {variant.template.id for variant in candidates}
-            packs = [pack for pack in engine.packs if any(each.id in templates for each in pack.templates)]
-            rules = rounds.rules.criteria(packs)
-            if rules is None or not candidates:
-                return []
-            admit = op("and", rules, *(op("==", matcher.criteria, True) for matcher in wished))
-            score: Ranker | Expr
-            if model:
-                score, admit = model.model.ranker, op("and", model.model.in_range, admit)
-            else:
-                score = 0 - with_precedence(prior.estimate(workload_of(packs), rounds.target), engine)
-            admit = in_symbols(admit, engine.signature) if contiguous else admit
-            known = {**rounds.context, **columns}
-            scorer = Scorer(score, admit, known, len(candidates), build_dir=self._build_dir)
-            reads_tensors = any(name.partition(".")[0] in engine.signature.tensors for name in scorer.names)
-            shortcuts.append(_Shortcut(scorer, candidates, reads_tensors))
-        return shortcuts
-
-    @cached_property
-    def _presorted(self) -> tuple[Sequence[Variant], ColumnEnv]:
-        """The variants that run unasked."""
-        usual = {each.id for pack in self._engine.packs if pack.runs == "always" for each in pack.templates}
-        variants = in_tie_order(each for each in self.native() if each.template.id in usual)
-        return variants, Catalog.of(self._engine.templates, variants).columns()
+    def _shortcuts(
+        self, max_workspace: int | None, held: Pairs, knobs: Pairs, contiguous: bool
+    ) -> list[Shortcut]:
+        extra = self._matchers(Wishes(knobs=dict(knobs), max_workspace=max_workspace), held)
+        return shortcuts(self._rounds, extra, dict(knobs), contiguous, self._build_dir)
 
 
 def _reordered(ranker: Reorder, problem: Problem, admitted: list[Variant]) -> Sequence[Variant]:

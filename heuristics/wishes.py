@@ -31,12 +31,12 @@ class Wishes(NamedTuple):
     batch_invariant: bool | None = None
 
     def __bool__(self) -> bool:
-        return self.singles_out or self.max_workspace is not None or bool(self.batch_invariant)
+        return self.singles_out or self.max_workspace is not None or bool(self.batch_invariant or self.knobs)
 
     @property
     def singles_out(self) -> bool:
-        """Whether it does more than set a limit or a mode."""
-        return self.variant is not None or bool(self.knobs or self.ranker or self.rules)
+        """Whether it does more than set knobs, a limit or a mode."""
+        return self.variant is not None or bool(self.ranker or self.rules)
 
     def over(self, defaults: Wishes) -> Wishes:
         """These wishes, with `defaults` for what they leave unsaid. Variant and knobs count as one wish."""
@@ -58,7 +58,7 @@ class Wishes(NamedTuple):
 
     def matchers(self, engine: EngineSpec) -> list[Matcher]:
         """The rules, the knobs and the workspace limit."""
-        matchers = [*self.rules, *knob_matchers(engine, self.knob_values(engine))]
+        matchers: list[Matcher] = [*self.rules, *knob_matchers(engine, self.knob_values(engine))]
         if (limit := self.max_workspace) is not None:
             fits = op("<=", engine.workspace, limit)
             matchers.append(ExprMatcher(f"the workspace is at most {limit:,} bytes", fits))
@@ -71,7 +71,7 @@ def read_knobs(engine: EngineSpec, texts: Mapping[str, str]) -> dict[str, Value]
     )
 
 
-def knob_matchers(engine: EngineSpec, values: Mapping[str, Value], why: str = "") -> list[Matcher]:
+def knob_matchers(engine: EngineSpec, values: Mapping[str, Value], why: str = "") -> list[ExprMatcher]:
     routed = {
         name: op("or", False, *(pack.holds for pack in packs))
         for name, packs in routes(engine, values).items()

@@ -51,7 +51,9 @@ def specialise(launch: Launch, target: Target) -> tuple[Request, Sequence[Argume
 
 @cache
 def _options(arch: str, warp_size: int) -> frozenset[str]:
-    return frozenset(vars(make_backend(gpu_target(arch, warp_size)).parse_options({})))
+    return frozenset(
+        vars(make_backend(gpu_target(arch, warp_size)).parse_options({"enable_fp_fusion": True}))
+    )
 
 
 def _bind(entry: Entry, launch: Launch) -> tuple[dict[str, Any], dict[str, Any]]:

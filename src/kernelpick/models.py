@@ -57,10 +57,13 @@ def load_models(engine: EngineSpec, target: Target, paths: Sequence[Path] | None
     return models
 
 
-def origin_of(engine: EngineSpec, device: str, versions: Mapping[str, str | None]) -> dict[str, str]:
+def origin_of(
+    engine: EngineSpec, arch: str, device: str, versions: Mapping[str, str | None]
+) -> dict[str, str]:
     """What a sweep's timings, and so its model, depend on."""
     identity = {"engine": engine.name, "engine_id": str(engine.id), **_kernel_digests(engine)}
-    used = {"torch", *(source.kind for template in engine.templates for source in template.sources.values())}
+    native = [template for template in engine.templates if template.runs_on(arch)]
+    used = {"torch", *(source.kind for template in native for source in template.sources.values())}
     return {
         **identity,
         "device": device,

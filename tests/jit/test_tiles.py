@@ -17,6 +17,13 @@ def scale(source, target, BLOCK: tl.constexpr):
     at = [tl.program_id(1) * 8, tl.program_id(0) * BLOCK]
     target.store(at, 2 * source.load(at))
 """
+HOST = """
+import torch
+
+inputs = lambda problem, seed, device: {"x": torch.randn(problem["m"], problem["n"], device=device)}
+problems = lambda seed: [{"m": 13, "n": 100}]
+reference = lambda problem, tensors: {"out": 4 * tensors["x"]}
+"""
 
 
 def stage(name, source, target, **view):
@@ -37,6 +44,7 @@ def write(folder, **view):
     return write_toy(
         folder,
         kernels=KERNELS,
+        host=HOST,
         ued={
             "problem": [{"name": name, "type": "int"} for name in "mn"],
             "tensors": [{"name": "x", **shape}, {"name": "out", "access": "write", **shape}],
@@ -80,3 +88,8 @@ def test_a_view_may_not_leave_its_tensor(tmp_path, device):
     engine = kp.engine(write(tmp_path, shape=["m + 1", "n"], strides=["n", 1]))
     with pytest.raises(kp.InputError, match="to stay within the tensor"):
         engine(torch.randn(8, 64, device=device))
+
+
+def test_they_reach_a_sweeps_measuring_process(tmp_path, cli):
+    flags = "--budget", "all", "--no-fit", "-o", tmp_path / "run", "--json"
+    assert cli("sweep", write(tmp_path / "toy"), *flags).json["statuses"] == {"ok": 2}

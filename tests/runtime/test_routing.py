@@ -116,7 +116,7 @@ def test_a_selection_id_names_the_request_and_the_variant():
 
 def test_a_model_is_stale_only_for_the_packs_that_it_measured(tmp_path):
     def measured():
-        return SimpleNamespace(origin=origin_of(kp.engine(tmp_path)._spec, "a GPU", {}))
+        return SimpleNamespace(origin=origin_of(kp.engine(tmp_path)._spec, "sm_90", "a GPU", {}))
 
     write_toy(tmp_path)
     before = measured()
@@ -143,3 +143,12 @@ def test_a_contiguous_tensors_facts_follow_from_the_symbols(name):
     for problem in Host(spec).problems(20, 0):
         for ref in refs:
             assert evaluate(in_symbols(ref, spec.signature), problem.env) == evaluate(ref, problem.env), ref
+
+
+@pytest.mark.parametrize("target", ["h100", "gfx942"])
+@pytest.mark.parametrize("knobs", [{"split_k": 1}, {"block_m": 256}, {"pack": "gemm_tiled", "block_k": 32}])
+def test_the_quick_pick_with_knobs_is_the_explained_one(target, knobs):
+    gemm = kp.engine("gemm")
+    for m, k in [(1, 4096), (70, 1001), (3000, 512), (10**7, 64)]:
+        request = {"m": m, "n": 4096, "k": k, "dtype": "bf16", "target": target, "knobs": knobs}
+        assert gemm.pick(**request) == gemm.explain(**request).winner

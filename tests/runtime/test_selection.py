@@ -214,5 +214,7 @@ def test_with_no_variant_the_error_says_which_rule_removed_what(tmp_path):
 
 
 def test_a_model_depends_only_on_the_compilers_that_its_engine_uses():
-    origin = origin_of(kp.engine("gemm")._spec, "H100", {"torch": "2", "triton": "3", "flydsl": "0.5"})
+    origin = origin_of(
+        kp.engine("gemm")._spec, "sm_90", "H100", {"torch": "2", "triton": "3", "flydsl": "0.5"}
+    )
     assert origin.keys() & {"torch", "triton", "flydsl"} == {"torch", "triton"}

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from kernelpick import settings
+from kernelpick.bundled import scorer_dir
 from kernelpick.decorated.space import Space
 from kernelpick.heuristics.selector import Selector, Wishes
 from kernelpick.heuristics.shortlisted import Shortlisted
@@ -63,7 +64,7 @@ class Predictor:
         given = frozenset(f"problem.{name}" for name in values) if partial else None
         if (sizes, given) not in self._selectors:
             models = self.models if given is None else [self._excusing(each, given) for each in self.models]
-            spec, scorers = self._space.for_sizes(sizes), settings.cache_dir() / "scorer"
+            spec, scorers = self._space.for_sizes(sizes), scorer_dir()
             self._selectors[sizes, given] = Selector(spec, self._target, self._context, models, scorers)
         return self._selectors[sizes, given]
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from kernelpick.jit.backend import Request
 from kernelpick.jit.program import Program, Step
-from kernelpick.variants.dispatch import Buffer
+from kernelpick.variants.dispatch import Buffer, Tiles
 from kernelpick.variants.expr import Value
 from kernelpick.variants.problem import Layout
 
@@ -43,14 +43,14 @@ class Report(NamedTuple):
 
 def pack_steps(program: Program, names: Mapping[Request, str]) -> list[Any]:
     """Each step's request is given by its name in the job."""
+
+    def argument(arg: Any) -> Any:
+        if isinstance(arg, Tiles):
+            return {"buffer": arg.buffer, "tiles": arg[1:]}
+        return {"buffer": arg} if isinstance(arg, Buffer) else arg
+
     return [
-        [
-            step.name,
-            names[step.request],
-            step.grid,
-            [{"buffer": a} if isinstance(a, Buffer) else a for a in step.args],
-        ]
-        for step in program.steps
+        [step.name, names[step.request], step.grid, list(map(argument, step.args))] for step in program.steps
     ]
 
 
@@ -59,7 +59,8 @@ def unpack_steps(steps: list[Any], requests: Mapping[str, Request]) -> tuple[Ste
         if not isinstance(arg, dict):
             return arg
         name, layout, offset = arg["buffer"]
-        return Buffer(name, Layout(*layout), offset)
+        buffer = Buffer(name, Layout(*layout), offset)
+        return Tiles(buffer, *map(tuple, arg["tiles"])) if "tiles" in arg else buffer
 
     return tuple(
         Step(name, requests[request], grid, list(map(argument, args))) for name, request, grid, args in steps

@@ -61,7 +61,7 @@ class Rig:
         self._engine, self._cluster, self._progress = engine, cluster, progress
         device = common_device(cluster.devices)
         self.target = Target(**device["target"])
-        self.origin = origin_of(engine, device["name"], device["versions"])
+        self.origin = origin_of(engine, self.target.arch, device["name"], device["versions"])
         interpreted, voting = device["name"] == INTERPRETER, not Host(engine).has("reference")
         self._method = replace(method, interpreted=interpreted, voting=voting)
 

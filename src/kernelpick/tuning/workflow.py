@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from kernelpick import settings
 from kernelpick.heuristics.evaluation import evaluate_model
 from kernelpick.heuristics.fit import fit as fit_model
 from kernelpick.heuristics.model import Model
@@ -23,6 +22,7 @@ from kernelpick.jit.backend import context_of
 from kernelpick.jit.device import INTERPRETER
 from kernelpick.models import installed_path, shipped_path
 from kernelpick.rejections import update_rejections
+from kernelpick.stores import scorer_dir
 from kernelpick.tables import read_timings
 from kernelpick.tuning.budget import read_rows
 from kernelpick.tuning.folder import MODEL, RESULT, RunFolder
@@ -182,7 +182,7 @@ def _compare_on(
         with folder.held():
             report[strategy] = rig.sweep(offered, folder, Search(plan.budget, strategy, plan.seed))
             model = Shortlisted(_fit(folder), engine, context)
-        selectors.append(Selector(engine, rig.target, context, [model], settings.cache_dir() / "scorer"))
+        selectors.append(Selector(engine, rig.target, context, [model], scorer_dir()))
     picks = {}
     for place, problem in enumerate(unseen):
         try:
