@@ -160,8 +160,8 @@ def problems(seed: int) -> Iterator[dict[str, Any]]:
         while True:
             heads, kv_heads, size = rng.choice(_MODELS)
             ranks = rng.choice([1, 1, 1, 2, 4, 8])  # tensor parallelism
-            problem = {"heads": heads // ranks, "kv_heads": max(kv_heads // ranks, 1), "head_size": size}
-            problem |= {"dtype": "bf16", "window": 0} | kind(rng)
+            problem = kind(rng) | {"heads": heads // ranks, "kv_heads": max(kv_heads // ranks, 1)}
+            problem |= {"head_size": size, "dtype": "bf16"}
             if (
                 heads % ranks == 0
                 and problem["heads"] % problem["kv_heads"] == 0

@@ -1,5 +1,7 @@
 """`attention` and `paged_attention`, which are forward only."""
 
+from typing import Any
+
 import torch
 
 from kernelpick.ops._checks import check_count, refuse_gradients, shape_of
@@ -77,23 +79,13 @@ def paged_attention(
     if out is not None and out.shape != shape:
         raise InputError(f"out has shape {list(out.shape)}; it must have q's, {list(shape)}")
     length = expected_length(width, page_size, max_seqlen_k, typical_seqlen_k)
+    tensors = (q, k_cache, v_cache, sinks, block_table, seqlens_k, cu_seqlens_q)
+    if not torch.compiler.is_compiling():
+        result = _paged(*tensors, out, length, is_causal, scale, window or 0)
+        return result.squeeze(2) if out is None else out
     if out is None:
         out = q.new_empty(shape)
-    run = _opaque_paged if torch.compiler.is_compiling() else _paged
-    run(
-        q,
-        k_cache,
-        v_cache,
-        sinks,
-        block_table,
-        seqlens_k,
-        cu_seqlens_q,
-        out,
-        length,
-        is_causal,
-        scale,
-        window or 0,
-    )
+    _opaque_paged(*tensors, out, length, is_causal, scale, window or 0)
     return out
 
 
@@ -121,7 +113,7 @@ def _dense(
     batch, _, seqlen_q, _ = q.shape
     _, kv_heads, seqlen_k, _ = k.shape
     out: torch.Tensor = engine("attention")(
-        q, k, v, sinks, None, None, None, torch.empty_like(q),
+        q, k, v, sinks, None, None, None, None if q.is_contiguous() else torch.empty_like(q),
         batch=batch, kv_heads=kv_heads, seqlen_q=seqlen_q, seqlen_k=seqlen_k,
         causal=causal, scale=scale, window=window,
     )  # fmt: skip
@@ -136,24 +128,35 @@ def _paged(
     block_table: torch.Tensor,
     seqlens_k: torch.Tensor,
     cu_seqlens_q: torch.Tensor | None,
-    out: torch.Tensor,
+    out: torch.Tensor | None,
     length: int,
     causal: bool,
     scale: float | None,
     window: int,
-) -> None:
+) -> torch.Tensor:
     tokens, (pages, page_size, kv_heads, _), (batch, width) = q.shape[0], k_cache.shape, block_table.shape
-    engine("attention")(
-        q.unsqueeze(2), k_cache, v_cache, sinks, block_table, seqlens_k, cu_seqlens_q, out.unsqueeze(2),
+    result: torch.Tensor = engine("attention")(
+        q.unsqueeze(2), k_cache, v_cache, sinks, block_table, seqlens_k, cu_seqlens_q,
+        None if out is None else out.unsqueeze(2),
         kv_heads=kv_heads, seqlen_q=-(-tokens // batch) if batch else 1, seqlen_k=coarse(length),
         packed=cu_seqlens_q is not None, tokens=tokens, pages=pages, page_size=page_size, table_width=width,
         causal=causal, scale=scale, window=window,
     )  # fmt: skip
+    return result
 
 
 # torch.compile cannot see into these, so each call of a graph gets its own pick. Eager calls go round them.
 _opaque_dense = torch.library.custom_op("kernelpick::attention", _dense, mutates_args=())
-_opaque_paged = torch.library.custom_op("kernelpick::paged_attention", _paged, mutates_args=("out",))
+
+
+@torch.library.custom_op(
+    "kernelpick::paged_attention",
+    mutates_args=("out",),
+    schema="(Tensor q, Tensor k_cache, Tensor v_cache, Tensor? sinks, Tensor block_table, Tensor seqlens_k, "
+    "Tensor? cu_seqlens_q, Tensor(a!) out, SymInt length, bool causal, float? scale, SymInt window) -> ()",
+)
+def _opaque_paged(*arguments: Any) -> None:
+    _paged(*arguments)
 
 
 @_opaque_dense.register_fake
