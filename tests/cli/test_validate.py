@@ -209,7 +209,7 @@ def test_strays_repeats_and_broken_files(found, tmp_path):
             f"twin.umd.json: id: {tmp_path}/toy.umd.json has the same id",
         ],
     )
-    assert_begin(found(tmp_path, "notes"), ["loud.UKD.json: : is not read"])
+    assert_begin(found(tmp_path, "notes")[1:], ["loud.UKD.json: : is not read"])
 
 
 def test_hipdnn_kernels_must_differ(found, tmp_path):
@@ -256,3 +256,38 @@ def test_paths_of_each_kind(cli, found, tmp_path):
     assert "holds no descriptors" in cli("validate", tmp_path / "empty").refused()
     assert "not a descriptor" in cli("validate", tmp_path / "all/a/host.py").refused()
     assert "did you mean 'gemm'?" in cli("validate", "gem").refused()
+
+
+def test_a_misspelt_word_hides_no_other_fault(found, tmp_path):
+    x, out = TOY["ued"]["tensors"]
+    write_toy(
+        tmp_path,
+        ued={"tensors": [x, out | {"access": "writ"}]},
+        kmd={"fields": [TOY["kmd"]["fields"][0] | {"type": "integer"}, TOY["kmd"]["fields"][1]]},
+        umd={"scope": "Kernel", "criteria": "blok <= n"},
+        udd={"launches": [launch(constants={})]},
+    )
+    assert_begin(
+        found(tmp_path),
+        [
+            "toy.kmd.json: fields[0].type: 'integer' is not allowed here; did you mean 'int'?",
+            "toy.udd.json: launches[0]: nothing fills the parameter 'BLOCK'",
+            "toy.ued.json: tensors[1].access: 'writ' is not allowed here; did you mean 'write'?",
+            "toy.umd.json: scope: 'Kernel' is not allowed here",
+            "toy.umd.json: criteria: 'blok' cannot be read here; did you mean 'block'?",
+        ],
+    )
+
+
+@pytest.mark.parametrize("kind", ["ued", "kmd", "kdp", "udd"])
+def test_an_unreadable_file_hides_no_missing_entry_and_gives_a_note(found, tmp_path, kind):
+    file = write_toy(tmp_path, ukd={"kernel_source": SOURCE | {"entry": "scal"}}) / f"toy.{kind}.json"
+    file.write_text(file.read_text()[:-1])
+    assert_begin(found(tmp_path), [f"{file.name}: : line", "toy.ukd.json: kernel_source.entry: kernels.py"])
+    assert "may hide other faults" in found(tmp_path, "notes")[0]
+
+
+def test_a_misspelt_word_under_an_older_key_is_reported(found, tmp_path):
+    uhd = {"version": "1.0", "id": id_of("uhd"), "name": "old", "kind": "nativ", "payload": "score"}
+    (tmp_path / "old.uhd.json").write_text(json.dumps(uhd))
+    assert any("did you mean" in each for each in found(tmp_path))

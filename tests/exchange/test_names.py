@@ -97,3 +97,7 @@ def test_in_the_terminal(cli, odd_toy, capsys):
         ran = cli(args[0], odd_toy, *args[1:])
         assert "[/bold][red]" in ran.out + ran.err and "\x1b" not in ran.out + ran.err
     assert len(cli("expand", odd_toy).out.splitlines()) == 4
+    (odd_toy / "\x1b[2J.UKD.json").touch()
+    (odd_toy / "\x1b[2J.umd.json").write_text(json.dumps({ODD: 1}))
+    ran = cli("validate", odd_toy)
+    assert "[2J" in ran.out and "[/bold][red]" in ran.err and "\x1b" not in ran.out + ran.err

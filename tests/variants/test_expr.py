@@ -113,3 +113,12 @@ def test_columns_agree_with_rows(expr):
     rows = [{name: values[row] for name, values in COLUMNS.items()} for row in range(6)]
     assert list(map(Lit, found)) == [Lit(evaluate(expr, row)) for row in rows]
     assert parse(expr.to_json(), infix=False) == expr
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [("a && b", "'and'"), ("a || b", "'or'"), ("!a", "'not'"), ("a = 1", "=="), ("a ? 1 : 2", "'a if c")],
+)
+def test_the_spellings_of_c_are_answered_with_ours(text, hint):
+    with pytest.raises(InputError, match=f"; write {hint}[^;]*$"):
+        parse(text)

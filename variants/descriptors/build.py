@@ -34,6 +34,10 @@ def load_engine(root: Path) -> EngineSpec:
     folder = Folder(root.parent if chosen else root)
     engines = [each for each in folder.all(Ued) if not chosen or each.place.file == root]
     if not engines:
+        from kernelpick.variants.descriptors.bare import bare_engine
+
+        if bare := bare_engine(folder, {}):
+            return bare
         raise InputError(f"{root} holds no engine; it needs a *.ued.json file")
     if len(engines) > 1:
         paths = [each.place.file for each in engines]

@@ -4,6 +4,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,7 +38,7 @@ class Folder:
         if not root.is_dir():
             raise InputError(f"{root} is not a folder")
         self.root = root
-        self.files = 0
+        self.types: Counter[str] = Counter()  # of the files
         self.heuristics: list[Place] = []  # the UHD files, not yet read
         self.asked_by_faulty_files: set[UUID] = set()
         self.faulty_types: set[str] = set()
@@ -85,7 +86,7 @@ class Folder:
         return self._paths[given]
 
     def _read(self, suffix: str, place: Place) -> None:
-        self.files += 1
+        self.types[suffix] += 1
         if suffix == "uhd":
             self.heuristics.append(place)
             return
@@ -122,6 +123,11 @@ def type_of(file: Path) -> str | None:
     """Such as "ukd", if the file is named as a descriptor."""
     match = _NAME.fullmatch(file.name)
     return match[1] if match else None
+
+
+def is_bare(types: Counter[str]) -> bool:
+    """Whether files of these types are one KMD and templates, with nothing to wire them to an engine."""
+    return types.keys() == {"kmd", "ukd"} and types["kmd"] == 1
 
 
 def descriptor_files(root: Path) -> Iterator[Path]:

@@ -30,14 +30,7 @@ class Templates:
         arch = devices(ukd.arch, place / "arch")
         if pack_arch and not set(arch) <= set(pack_arch):
             (place / "arch").report(f"must lie within its pack's: {', '.join(pack_arch)}")
-        entries: dict[str | None, tuple[Any, Place]] = {None: (ukd.kernel_source, place / "kernel_source")}
-        if ukd.sources:
-            ukd.require_minor(1, place / "sources")
-            entries = {name: (each, place / "sources" / name) for name, each in ukd.sources.items()}
-        sources, needs = {}, list[str]()
-        for name, (entry, here) in entries.items():
-            if source := self._source(ukd, entry, here, needs):
-                sources[name], self.places[source] = source, here
+        sources, needs = self.sources(ukd, place)
         blocks, expands = resolve_space(
             self.fields,
             ukd.metadata,
@@ -63,6 +56,18 @@ class Templates:
         )
         self.places[template] = place
         return template, needs
+
+    def sources(self, ukd: Ukd, place: Place) -> tuple[dict[str | None, Source], list[str]]:
+        """By launch, and what they need of hipDNN's runtime."""
+        entries: dict[str | None, tuple[Any, Place]] = {None: (ukd.kernel_source, place / "kernel_source")}
+        if ukd.sources:
+            ukd.require_minor(1, place / "sources")
+            entries = {name: (each, place / "sources" / name) for name, each in ukd.sources.items()}
+        sources, needs = {}, list[str]()
+        for name, (entry, here) in entries.items():
+            if source := self._source(ukd, entry, here, needs):
+                sources[name], self.places[source] = source, here
+        return sources, needs
 
     def _source(self, ukd: Ukd, data: dict[str, Any], place: Place, needs: list[str]) -> Source | None:
         kind = data.get("kind")

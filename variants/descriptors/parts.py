@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from functools import cache
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 from uuid import UUID
@@ -141,8 +141,9 @@ def check(shape: type[P], data: Any, place: Place) -> P | None:
             each for each in errors if each["loc"] == ("version",) and each["type"] != "missing"
         ] or errors
         unknown = [each for each in errors if isinstance(each["input"], _Unknown)]
+        misspelt = [] if unknown else [each for each in errors if _meant(each, data)]
         reported = set()
-        for error in unknown or errors:
+        for error in unknown or misspelt or errors:
             steps, parent = _locate(error, data)
             if steps not in reported:
                 reported.add(steps)
@@ -151,7 +152,9 @@ def check(shape: type[P], data: Any, place: Place) -> P | None:
                 value, meant = parent.pop(steps[-1], None), error["input"].meant
                 if meant:
                     parent.setdefault(meant, value)
-        if not unknown:
+            elif misspelt:
+                parent[steps[-1]] = _meant(error, data)
+        if not (unknown or misspelt):
             wrong = {steps[0] if steps else "" for steps in reported}
             if not (issubclass(shape, Descriptor) and wrong <= _STAND_INS.keys()):
                 return None
@@ -174,6 +177,20 @@ def _follow(place: Place, steps: Iterable[str | int]) -> Place:
     return place
 
 
+def _choices(error: ErrorDetails) -> list[str]:
+    """The words that are allowed, where another was found."""
+    wrong_word = error["type"] == "literal_error" and isinstance(error["input"], str)
+    return re.findall(r"'([^']*)'", error["ctx"]["expected"]) if wrong_word else []
+
+
+def _meant(error: ErrorDetails, data: Any) -> str | None:
+    """The word to put in the place of a misspelt one. Under an older key, that place is not known."""
+    steps, parent = _locate(error, data)
+    if (choices := _choices(error)) and steps and parent[steps[-1]] == error["input"]:
+        return closest(error["input"], choices)
+    return None
+
+
 def _wording(error: ErrorDetails) -> str:
     found = error["input"]
     if isinstance(found, _Unknown):
@@ -182,9 +199,7 @@ def _wording(error: ErrorDetails) -> str:
         return "this key is required"
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
-    if error["type"] == "literal_error" and isinstance(found, str):
-        choices: Sequence[str] = re.findall(r"'([^']*)'", error["ctx"]["expected"])
-        if choices:
-            return f"{found[:80]!r} is not allowed here; {suggest(found, choices)}"
+    if choices := _choices(error):
+        return f"{found[:80]!r} is not allowed here; {suggest(found, choices)}"
     wanted = "Input should be an object" if error["type"] in ("model_type", "dict_type") else error["msg"]
     return f"{wanted}; found {json.dumps(found)[:80]}"

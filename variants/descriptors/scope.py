@@ -90,8 +90,10 @@ class Scope:
         if self.left_to_hipdnn and self.left_to_hipdnn(base, place):
             return ref
         short = self.names if "." in base else {str(Ref(name)) for name in self.names - CONTEXT}
-        hint = "" if any(not name.startswith("kernel.") for name in self.names - CONTEXT) else _NO_PROBLEM
-        return f"{base!r} cannot be read here; {suggest(base, {*short, *self.aliases, *self.pointers})}{hint}"
+        hint = suggest(base, {*short, *self.aliases, *self.pointers})
+        if not hint.endswith("?") and all(name.startswith("kernel.") for name in self.names - CONTEXT):
+            hint += _NO_PROBLEM
+        return f"{base!r} cannot be read here; {hint}"
 
 
 def _short_forms(name: str) -> tuple[str, ...]:

@@ -40,6 +40,13 @@ _SYMBOLS: dict[type[ast.AST], str] = {
     ast.NotEq: "!=",
     ast.In: "in",
 }
+_FROM_C = {
+    r"&&": "'and' for &&",
+    r"\|\|": "'or' for ||",
+    r"!(?!=)": "'not' for !",
+    r"\?.*:": "'a if c else b' for c ? a : b",
+    r"(?<![<>=!])=(?!=)": "== for =",
+}
 _DOLLAR_OUTSIDE_QUOTES = re.compile(r"""('[^']*'|"[^"]*")|\$(?=[A-Za-z_])""")
 _JSON_STRING = re.compile(r"\$\$|\$[A-Za-z_][\w.]*\Z")
 
@@ -76,7 +83,8 @@ def _from_infix(source: str) -> Expr:
         text = _DOLLAR_OUTSIDE_QUOTES.sub(lambda match: match[1] or "", source.strip())
         return _from_python(ast.parse(text, mode="eval").body, 0, _Budget())
     except SyntaxError as error:
-        raise InputError(f"cannot read the expression {shown!r}: {error.msg}") from None
+        hints = "".join(f"; write {ours}" for theirs, ours in _FROM_C.items() if re.search(theirs, source))
+        raise InputError(f"cannot read the expression {shown!r}: {error.msg}{hints}") from None
     except (RecursionError, MemoryError):
         raise InputError(f"the expression {shown!r} is nested too deeply") from None
     except ValueError as error:

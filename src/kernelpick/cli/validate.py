@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kernelpick.cli.common import JsonOption, print_json
+from kernelpick.cli.common import JsonOption, print_json, printable
 from kernelpick.variants.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -59,14 +59,14 @@ def _locate(name: str) -> list[Path]:
 
 def _print(report: Report) -> None:
     for note in report.of_kind("note"):
-        print(f"note: {note}")
+        print(printable(f"note: {note}"))
     needs = report.of_kind("needs_hipdnn")
     for need in needs[:MOST_SHOWN]:
-        print(f"not runnable here: {need}")
+        print(printable(f"not runnable here: {need}"))
     if len(needs) > MOST_SHOWN:
         print(f"not runnable here: {len(needs) - MOST_SHOWN:,} more, which --json lists")
     if faults := report.of_kind("fault"):
-        print(*(f"error: {fault}" for fault in faults), sep="\n", file=sys.stderr)
+        print(*(printable(f"error: {fault}") for fault in faults), sep="\n", file=sys.stderr)
         return
     for engine in report.engines:
         sizes = [_count(engine.packs, "pack"), _count(engine.templates, "template")]

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 
 from kernelpick.validation.signatures import Kernel, Reader
 from kernelpick.variants.descriptors.files import Place
+from kernelpick.variants.descriptors.folder import Folder
 from kernelpick.variants.descriptors.hipdnn.dispatch import DeclarativeDispatch
-from kernelpick.variants.descriptors.kernels import COMPILED_KINDS
+from kernelpick.variants.descriptors.kernels import COMPILED_KINDS, Templates
+from kernelpick.variants.descriptors.schema import Ukd
 from kernelpick.variants.dispatch import ExprDispatch, LaunchFormula, TilesFormula
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import closest, listing, suggest
@@ -37,6 +39,16 @@ def check_kernels(engine: EngineSpec, places: Mapping[object, Place], ued: Place
         ued.report(
             f"hipDNN will need these files, which are absent: {listing(dict.fromkeys(absent))}", "note"
         )
+
+
+def check_sources(folder: Folder) -> None:
+    """What can be told of each kernel's file and entry when its engine or its pack cannot be built."""
+    places: dict[object, Place] = {}
+    builder, reader = Templates(folder, {}, places), Reader(folder.root.resolve())
+    for found in folder.all(Ukd):
+        for source in builder.sources(found.descriptor, found.place)[0].values():
+            if source.kind in COMPILED_KINDS:
+                reader.kernel(source, places[source])
 
 
 def _check_dispatch(

@@ -1,11 +1,12 @@
 """Which descriptors belong together, for a path that the user gives."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kernelpick.validation.report import Report
 from kernelpick.validation.wiring import check_file, check_folder
-from kernelpick.variants.descriptors.folder import descriptor_files, type_of
+from kernelpick.variants.descriptors.folder import descriptor_files, is_bare, type_of
 from kernelpick.variants.errors import InputError
 
 _MOST_LEVELS = 3  # between a pack's folder and its engine's
@@ -16,7 +17,7 @@ def validate(path: Path) -> Report:
     if not path.is_dir():
         if type_of(path) is None:
             raise InputError(f"{path} is not a descriptor; the name of one is like NAME.ukd.json")
-        engine = _engine_above(path)
+        engine = _engine_above(path) or _bare_folder(path)
         return check_folder(engine) if engine else check_file(path)
     files = list(descriptor_files(path))
     if not files:
@@ -36,6 +37,13 @@ def validate(path: Path) -> Report:
 def _engine_above(path: Path) -> Path | None:
     parents = (path if len(path.parents) > _MOST_LEVELS else path.resolve()).parents[:_MOST_LEVELS]
     return next((each for each in parents if any(each.glob("*.ued.json"))), None)
+
+
+def _bare_folder(file: Path) -> Path | None:
+    if not any(file.parent.glob("*.kmd.json")):  # spares walking a folder that may be a whole home
+        return None
+    types = Counter(filter(None, map(type_of, descriptor_files(file.parent))))
+    return file.parent if is_bare(types) else None
 
 
 def _separate(root: Path, files: Sequence[Path]) -> Iterator[Path]:

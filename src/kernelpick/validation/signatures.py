@@ -149,7 +149,8 @@ def _parse(path: Path) -> ast.Module:
 
 def _neighbour(folder: Path, name: str) -> str:
     files = os.listdir(folder) if os.path.isdir(folder) else []
-    return suggest(name, [each for each in files if each.endswith(".py")])
+    sources = [each for each in files if each.endswith(".py")]
+    return suggest(name, sources) if sources else "add it, or correct the path"
 
 
 def _flatten(nodes: Iterable[ast.AST]) -> Iterator[ast.stmt]:

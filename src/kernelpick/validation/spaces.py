@@ -7,17 +7,15 @@ import numpy as np
 
 from kernelpick.variants.catalog import Catalog
 from kernelpick.variants.descriptors.files import Place
-from kernelpick.variants.descriptors.folder import Found
 from kernelpick.variants.descriptors.kernels import COMPILED_KINDS
-from kernelpick.variants.descriptors.schema import Ued
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.target import TARGETS
 from kernelpick.variants.template import Template
 
 
-def check_spaces(engine: EngineSpec, places: Mapping[object, Place], ued: Found[Ued]) -> int | None:
-    """Returns how many variants there are, if they can be listed."""
+def check_spaces(engine: EngineSpec, places: Mapping[object, Place], *, distinct: bool) -> int | None:
+    """How many variants there are, if they can be listed. With `distinct`, hipDNN's kernels must differ."""
     templates = [each for each in engine.templates if each.blocks]  # the others' faults are known
     if not templates:
         return 0
@@ -34,7 +32,7 @@ def check_spaces(engine: EngineSpec, places: Mapping[object, Place], ued: Found[
                 f"no variant is left of {template.points:,}{', on any known target' if count else ''}; "
                 "loosen the constraints, and see that each gives true or false"
             )
-    if not ued.descriptor.slots:
+    if distinct:
         _check_distinct(templates, places)
     return len(catalog)
 

@@ -5,12 +5,13 @@ from pathlib import Path
 from uuid import UUID
 
 from kernelpick.validation.heuristics import check_heuristics
-from kernelpick.validation.launches import check_kernels
+from kernelpick.validation.launches import check_kernels, check_sources
 from kernelpick.validation.report import Report, Summary
 from kernelpick.validation.spaces import check_spaces
+from kernelpick.variants.descriptors.bare import UNWIRED, bare_engine
 from kernelpick.variants.descriptors.build import Builder, as_id
 from kernelpick.variants.descriptors.files import Finding, Place
-from kernelpick.variants.descriptors.folder import Folder
+from kernelpick.variants.descriptors.folder import Folder, is_bare
 from kernelpick.variants.descriptors.parts import Descriptor
 from kernelpick.variants.descriptors.schema import Kdp, Kmd, Udd, Ued, Ukd, Umd
 
@@ -32,6 +33,18 @@ def check_file(file: Path) -> Report:
 def check_folder(root: Path) -> Report:
     findings: list[Finding] = []
     folder = Folder(root, findings)
+    place, summaries = Place(root, "", findings), []
+    if is_bare(folder.types):
+        _check_bare(folder, place)
+    else:
+        summaries = _check_engines(folder)
+    if folder.faulty_types:
+        check_sources(folder)
+        place.report("a file that cannot be read may hide other faults; mend it, and validate again", "note")
+    return Report(folder.types.total(), summaries, findings)
+
+
+def _check_engines(folder: Folder) -> list[Summary]:
     _check_references(folder)
     check_heuristics(folder)
     summaries, names = [], dict[str, Place]()
@@ -41,10 +54,18 @@ def check_folder(root: Path) -> Report:
         builder = Builder(folder, found)
         if engine := builder.engine():
             check_kernels(engine, builder.places, found.place)
-            variants = check_spaces(engine, builder.places, found)
+            variants = check_spaces(engine, builder.places, distinct=not found.descriptor.slots)
             sizes = len(engine.packs), len(engine.templates), variants
-            summaries.append(Summary(engine.name, root, *sizes, runnable=not engine.signature.refusal))
-    return Report(folder.files, summaries, findings)
+            summaries.append(Summary(engine.name, folder.root, *sizes, runnable=not engine.signature.refusal))
+    return summaries
+
+
+def _check_bare(folder: Folder, place: Place) -> None:
+    place.report(f"this holds {UNWIRED}", "note")
+    places: dict[object, Place] = {}
+    if engine := bare_engine(folder, places):
+        check_kernels(engine, places, place)
+        check_spaces(engine, places, distinct=True)
 
 
 def _check_references(folder: Folder) -> None:
