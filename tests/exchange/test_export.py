@@ -76,6 +76,19 @@ def test_loading_the_export_keeps_every_id(cli, export, tmp_path):
         assert sizes == [4 if arg.get("type") == "i32" else 8 for arg in udd["args_signature"]]
 
 
+@pytest.mark.parametrize("host", ["host.py", None])
+def test_with_no_problem_and_no_target_every_variant_is_exported_once(cli, tmp_path, host):
+    toy = write_toy(tmp_path / "toy", ued={"host": host})
+    result = cli("export", toy, "-o", tmp_path / "out", "--json").json
+    assert (result["arch"][:3], len(result["kernels"]), result["left_out"]) == ("gfx", 3, [])
+    assert listed(cli, tmp_path / "out") == listed(cli, toy)
+
+
+def test_a_variant_that_no_sample_admits_is_named(export):
+    (left,) = export(host="def problems(seed): return [{'n': 16}, {'n': 64}]").json["left_out"]
+    assert left["metadata"]["block"] == 128 and "no sample problem" in left["reason"]
+
+
 def test_the_same_export_gives_the_same_files(export, tmp_path):
     def contents():
         export("-p", "n=128")
@@ -144,9 +157,15 @@ def test_a_subset_is_chosen_by_problem_rank_or_shortlist(cli, export, tmp_path):
     assert blocks("-p", "n=128", "--shortlist") == [64]
 
 
-def test_what_cannot_be_exported_is_refused(export, tmp_path):
-    assert "give -p n=..." in export().refused()
-    assert "kernelpick compile" in export("-p", "n=64", "--target", "h100").refused()
+def test_what_cannot_be_exported_is_refused(export, tmp_path, monkeypatch):
+    assert "--target gfx942`" in export("--target", "h100").refused()
+    assert "name a folder outside it" in export("-o", tmp_path / "toy" / "out").refused()
+    assert "Give -p a problem" in export(umd={"criteria": "block < 0"}).err
+    words = {"host": None, "problem": [{"name": "n", "type": "int"}, {"name": "mode", "type": "string"}]}
+    assert "give -p n=...,mode=..." in export(ued=words).refused()
+    fields = [{"name": name, "type": "int", "enum": [1, 2, 4]} for name in ("block", "num_warps")]
+    monkeypatch.setattr("kernelpick.exchange.kernels.MOST_KERNELS", 8)
+    assert "over 8 kernels" in export(kmd={"fields": fields}).refused()
     assert "is empty" in export("-p", "n=0", umd={"criteria": "block > 0"}).refused()
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "mine").touch()

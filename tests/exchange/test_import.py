@@ -157,6 +157,7 @@ def test_a_decorated_kernel_launches_the_winners_without_measuring(cli, write, d
         (VLLM, {"1": A, "2": {"BLOCK": "64"}}, "BLOCK is both int and string"),
         (VLLM, {"1": {"N": 1}}, "both a size and a config's key"),
         ("gfx942-tuned.csv", "M,N\n1,2", "is a table"),
+        ("gfx942-tuned.CSV.gz", "M,N\n1,2", "is a table"),
     ],
 )
 def test_a_bad_file_is_refused_and_nothing_is_written(cli, write, tmp_path, name, body, cause):

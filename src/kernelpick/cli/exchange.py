@@ -7,14 +7,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kernelpick.cli.catalog import BackendOption, KnobOption, VariantOption, _decorated, _wishes
 from kernelpick.cli.common import (
     JsonOption,
-    TargetOption,
     print_json,
     print_table,
     printable,
@@ -23,7 +22,14 @@ from kernelpick.cli.common import (
 )
 from kernelpick.variants.errors import InputError, KernelpickError, KernelpickWarning
 
+if TYPE_CHECKING:
+    from kernelpick.variants.engine import EngineSpec
+    from kernelpick.variants.problem import Problem
+    from kernelpick.variants.target import Target
+
+_USUAL_ARCH = "gfx942"
 _FAILURES_SHOWN = 5
+_UNSAMPLED = "no sample problem admits it, or its pack runs only when named; give -p, or --knob pack=NAME"
 _MANY = 50  # kernels to compile, which is worth a word
 
 
@@ -106,10 +112,17 @@ def export(
     out: Annotated[Path, typer.Option("--out", "-o", help="A new or empty folder.")],
     problem: Annotated[
         list[str] | None,
-        typer.Option("--problem", "-p", help="What to compile for, such as m=64,n=4096,k=4096,dtype=bf16."),
+        typer.Option(
+            "--problem",
+            "-p",
+            help="What to compile for, such as m=64,n=4096,k=4096,dtype=bf16. Default: the engine's samples.",
+        ),
     ] = None,
     problems: Annotated[Path | None, typer.Option(help="A table of problems; -p fills in its gaps.")] = None,
-    target: TargetOption = None,
+    target: Annotated[
+        str | None,
+        typer.Option(help=f"An AMD arch or product. Default: the AMD GPU present, or else {_USUAL_ARCH}."),
+    ] = None,
     top: Annotated[int | None, typer.Option(min=1, help="Only this many of each problem's best.")] = None,
     shortlist: Annotated[bool, typer.Option("--shortlist", help="Only the model's shortlist.")] = False,
     variant: VariantOption = None,
@@ -127,17 +140,16 @@ def export(
     from kernelpick.exchange.folders import new_folder
     from kernelpick.exchange.hipdnn import write_export
     from kernelpick.exchange.kernels import Choice, build_kernels
-    from kernelpick.tables import read_problems
 
     opened = registry.engine(engine)
-    spec, chosen, given = opened._spec, resolve_target(target), read_pairs("-p", problem or [])
-    needed = [name for name, each in spec.signature.symbols.items() if not each.has_default]
-    if needed and not (given or problems):
-        example = ",".join(f"{name}=..." for name in needed)
-        raise InputError(f"a code object is compiled for a kind of problem; give -p {example} or --problems")
-    read = read_problems(problems, spec.signature, given) if problems else [spec.signature.read(given)]
-    choice = Choice(_wishes(spec, variant, knob, backend), top, shortlist)
+    spec, given = opened._spec, read_pairs("-p", problem or [])
+    spec.signature.check_runnable()
+    if out.resolve().is_relative_to(spec.folder):
+        raise InputError(f"{out} would be a second engine in {spec.folder}; name a folder outside it")
+    choice = Choice(_wishes(spec, variant, knob, backend), top, shortlist, sampled=not (given or problems))
     with new_folder(out) as staged:
+        chosen = _amd_target(target, engine, out)
+        read = _problems(spec, given, problems)
         with _progress() as on_progress:
             kernels, failures = build_kernels(opened, chosen, read, choice, on_progress)
         reasons = [f"{each} ({each.id}): {reason}" for each, reason in failures.items()]
@@ -147,6 +159,9 @@ def export(
         ukds = write_export(spec, chosen, kernels, staged)
     for reason in reasons[:_FAILURES_SHOWN]:
         warnings.warn(f"left out {reason}", KernelpickWarning, stacklevel=1)
+    if choice.sampled and not (top or shortlist or choice.wishes):  # every variant was asked for
+        tried = {*failures, *(each.variant for each in kernels)}
+        failures |= {each: _UNSAMPLED for each in opened._selector(chosen).native() if each not in tried}
     native = sum("dispatch_symbol" in each.dispatch for each in kernels)
     if as_json:
         listed = [{"id": ukd["id"], "variant": ukd["provenance"]["variant"]} for ukd in ukds]
@@ -155,10 +170,48 @@ def export(
         return
     variants = len({each.variant for each in kernels})
     print(f"Wrote {len(ukds):,} kernels of {variants:,} variants for {chosen.arch} to {out}.")
+    if choice.sampled:
+        print("Each serves problems of the kind in its provenance; -p or --problems chooses the kinds.")
     if failures:
         print(f"Left out {len(failures):,} variants; --json gives every reason.")
     print("hipDNN needs the engine's native graph match", end="")
     print(f", and a native dispatch for {native:,} of the kernels." if native else ".")
+
+
+def _amd_target(name: str | None, engine: str, out: Path) -> Target:
+    from kernelpick.jit.device import current_device
+
+    if name is None:
+        device = current_device()
+        if device and device.target.vendor == "amd":
+            return device.target
+        message = f"there is no AMD GPU here, so this is for {_USUAL_ARCH}; --target chooses another"
+        warnings.warn(message, KernelpickWarning, stacklevel=1)
+    target = resolve_target(name or _USUAL_ARCH)
+    if target.vendor != "amd":
+        same = shlex.join([engine, "-o", str(out)])
+        raise InputError(
+            f"hipDNN takes only AMD's code objects; run `kernelpick export {same} --target {_USUAL_ARCH}`, "
+            f"or for a problem's .cubin files, `kernelpick compile {same} --target {target.arch} -p ...`"
+        )
+    return target
+
+
+def _problems(spec: EngineSpec, given: dict[str, str], table: Path | None) -> list[Problem]:
+    from kernelpick.exchange.samples import SAMPLES, round_problems, usual_first
+
+    if table:
+        from kernelpick.tables import read_problems
+
+        return read_problems(table, spec.signature, given)
+    if given:
+        return [spec.signature.read(given)]
+    if spec.host:
+        from kernelpick.tuning.host import Host
+
+        if (host := Host(spec)).has("problems"):
+            return usual_first(host.problems(SAMPLES, seed=0))
+    return round_problems(spec.signature)
 
 
 @contextmanager

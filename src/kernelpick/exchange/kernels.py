@@ -3,7 +3,6 @@
 import itertools
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -20,12 +19,13 @@ from kernelpick.models import load_models
 from kernelpick.runtime import Engine
 from kernelpick.variants.dispatch import ExprDispatch
 from kernelpick.variants.engine import EngineSpec
-from kernelpick.variants.errors import InputError
+from kernelpick.variants.errors import InputError, NoVariantError
 from kernelpick.variants.expr import Expr
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import Variant
 
+MOST_KERNELS = 20_000
 _LAUNCH = r"[a-z][a-z0-9_]*"
 
 
@@ -44,6 +44,7 @@ class Choice(NamedTuple):
     wishes: Wishes
     top: int | None = None  # for each problem
     shortlist: bool = False
+    sampled: bool = False  # the problems are samples: one that nothing admits is passed over
 
 
 def native_symbol(engine: EngineSpec, role: str) -> str:
@@ -58,28 +59,29 @@ def build_kernels(
     on_progress: Callable[[int, int], None],
 ) -> tuple[list[Kernel], dict[Variant, str]]:
     """The distinct kernels, in the problems' order, and why each of the other chosen variants is left out."""
-    if target.vendor != "amd":
-        raise InputError(f"hipDNN takes only gfx code objects; for {target.arch}, use `kernelpick compile`")
     spec, queues = engine._spec, list(_candidates(engine, target, problems, choice))
-    wanted = [choice.top or sys.maxsize] * len(queues)
+    wanted = choice.top or MOST_KERNELS + 1  # of each problem
     found: list[list[Kernel]] = [[] for _ in queues]
     failures: dict[Variant, str] = {}
     done, pool = 0, ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
         # As at a launch, the next variant takes the place of one that fails.
-        while jobs := [
-            (place, variant, pool.submit(_builder(spec, variant, problems[place], target)))
+        while batch := [
+            (place, variant)
             for place, queue in enumerate(queues)
-            for variant in itertools.islice(queue, wanted[place] - len(found[place]))
+            for variant in itertools.islice(queue, wanted - len(found[place]))
         ]:
-            total = done + len(jobs)
-            for place, variant, job in jobs:
-                on_progress(done, total)
+            if (total := done + len(batch)) > MOST_KERNELS:
+                raise InputError(f"that is over {MOST_KERNELS:,} kernels; choose some with --top or --knob")
+            on_progress(done, total)
+            jobs = [pool.submit(_builder(spec, variant, problems[place], target)) for place, variant in batch]
+            for (place, variant), job in zip(batch, jobs, strict=True):
                 try:
                     found[place].append(job.result())
                 except (CompileError, NotExportableError) as error:
                     failures.setdefault(variant, f"for {problems[place]}, {error}")
                 done += 1
+                on_progress(done, total)
     except BaseException:
         pool.shutdown(wait=False, cancel_futures=True)
         default_compiler().interrupt()
@@ -100,9 +102,24 @@ def _candidates(
         listed = {variant for model in load_models(engine._spec, target) for variant in model.variants}
         if not listed:
             raise InputError(f"{engine.name} has no model for {target.arch}; sweep it, or use --top")
+    selector, taken, refusals = engine._selector(target), set[Variant](), []
     for problem in problems:
-        ranked = engine._selector(target).candidates(problem, choice.wishes)
-        yield (variant for variant in ranked if listed is None or variant in listed)
+        try:
+            ranked = selector.candidates(problem, choice.wishes)
+            ranked = itertools.chain([next(ranked)], ranked)
+        except NoVariantError as error:
+            refusals.append(error)
+            if not choice.sampled:
+                raise
+            if len(refusals) == len(problems):
+                raise NoVariantError(f"{refusals[0]}\nGive -p a problem to compile for.") from None
+            ranked = iter(())
+        ranked = (variant for variant in ranked if listed is None or variant in listed)
+        if choice.sampled and not choice.top:  # each variant once, for the first sample that admits it
+            fresh = list(itertools.islice(ranked, MOST_KERNELS + 1))
+            ranked = iter([variant for variant in fresh if variant not in taken])
+            taken.update(fresh)
+        yield ranked
 
 
 def _builder(engine: EngineSpec, variant: Variant, problem: Problem, target: Target) -> Callable[[], Kernel]:

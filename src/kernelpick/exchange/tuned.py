@@ -128,7 +128,7 @@ def _files(paths: Sequence[Path]) -> list[Path]:
         if not found:
             raise InputError(f"{path} holds no *.json; name vLLM's or AITER's Triton configs")
         for file in found:
-            if file.suffix.lower() == ".csv":
+            if file.name.lower().removesuffix(".gz").endswith((".csv", ".tsv", ".parquet")):
                 raise InputError(f"{file} is a table, not Triton configs; `kernelpick fit` reads timings")
             files.setdefault(file.resolve(), file)
     return list(files.values())
