@@ -64,6 +64,9 @@ def _open(name: str | os.PathLike[str]) -> Engine:
             if each.name == _NAMESPACE + short and each.folder != shipped()[short].resolve():
                 message = f"{each.origin} is not used, as {each.name} is shipped; rename it in its UED"
                 warnings.warn(message, KernelpickWarning, stacklevel=3)
+        if any(Path(name).glob("*.kmd.json")) and Path(name).resolve() != shipped()[short].resolve():
+            message = f"{name!r} is the shipped engine; for the folder here, write ./{name}"
+            warnings.warn(message, KernelpickWarning, stacklevel=3)
         return _by_shipped_name.setdefault(name, _loaded_once(shipped()[short]))
     if ".py:" in str(name):
         raise InputError(
