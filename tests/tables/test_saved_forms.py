@@ -12,7 +12,7 @@ from kernelpick import registry
 from kernelpick.heuristics.model import Model, Ranker
 from kernelpick.tables import read_problems, read_timings
 from kernelpick.tables.candidates import pick_rows
-from kernelpick.variants.errors import KernelpickWarning
+from kernelpick.variants.errors import InputError, KernelpickWarning
 from kernelpick.variants.expr import parse
 from kernelpick.variants.target import find_target
 
@@ -104,6 +104,15 @@ def test_each_reader_gives_the_clean_result(save, model, form, failed):
 @pytest.mark.parametrize("word", ["BF16", "torch.bfloat16"])
 def test_candidates_may_spell_a_models_words_otherwise(save, model, word):
     assert picks(model, save(CLEAN.replace("bf16", word))) == ([16, 128], 0)
+
+
+def test_a_value_wrapped_as_a_formula_is_that_value(save):
+    assert repr(timings(save(CLEAN.replace("\n8,", '\n="8",')))) == repr(timings(save(CLEAN)))
+
+
+def test_columns_lined_up_with_spaces_are_named_as_the_cause(save):
+    with pytest.raises(InputError, match="commas or tabs, not spaces"):
+        timings(save(CLEAN.replace(",", "  ")))
 
 
 def test_two_spellings_in_one_column_give_a_warning(save):

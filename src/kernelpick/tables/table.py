@@ -16,8 +16,9 @@ _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f]|\x1b\\[[0-9;]*m")
 
 
 def clean(text: str) -> str:
-    """Without padding, invisible marks, colour codes or typographic spaces."""
-    return unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).strip()
+    """Without padding, invisible marks, colour codes, typographic spaces or the wrapping of `="64"`."""
+    text = unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).strip()
+    return text[2:-1].strip() if text.startswith('="') and text.endswith('"') else text
 
 
 def folded(name: str) -> str:
@@ -52,6 +53,8 @@ class Table:
         return place
 
     def suggest(self, name: str) -> str:
+        if len(self.header) == 1 and folded(name) in map(folded, self.header[0].split()):
+            return "separate the columns with commas or tabs, not spaces"
         headings = [" ".join(heading.split())[:40] for heading in self.header[:40] if heading]
         hints = suggest(name, headings), suggest(name.upper(), headings), suggest(name.lower(), headings)
         return next((hint for hint in hints if hint.endswith("?")), f"it has {', '.join(headings)}")
