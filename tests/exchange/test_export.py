@@ -84,6 +84,11 @@ def test_with_no_problem_and_no_target_every_variant_is_exported_once(cli, tmp_p
     assert listed(cli, tmp_path / "out") == listed(cli, toy)
 
 
+def test_the_summary_names_the_arch_that_was_assumed(cli, tmp_path):
+    ran = cli("export", write_toy(tmp_path / "toy", ukd=ONE), "-o", tmp_path / "out")
+    assert "1 kernel of 1 variant " in ran.out and "; --target chooses another" in ran.out
+
+
 def test_a_variant_that_no_sample_admits_is_named(export):
     (left,) = export(host="def problems(seed): return [{'n': 16}, {'n': 64}]").json["left_out"]
     assert left["metadata"]["block"] == 128 and "no sample problem" in left["reason"]

@@ -20,6 +20,7 @@ from kernelpick.cli.common import (
     read_pairs,
     resolve_target,
 )
+from kernelpick.cli.validate import counted
 from kernelpick.variants.errors import InputError, KernelpickError, KernelpickWarning
 
 if TYPE_CHECKING:
@@ -150,7 +151,7 @@ def export(
     with new_folder(out) as staged:
         chosen = _amd_target(target, engine, out)
         read = _problems(spec, given, problems)
-        with _progress() as on_progress:
+        with _progress(chosen.arch) as on_progress:
             kernels, failures = build_kernels(opened, chosen, read, choice, on_progress)
         reasons = [f"{each} ({each.id}): {reason}" for each, reason in failures.items()]
         if not kernels:
@@ -169,11 +170,12 @@ def export(
         print_json({"folder": str(out), "arch": chosen.arch, "kernels": listed, "left_out": left_out})
         return
     variants = len({each.variant for each in kernels})
-    print(f"Wrote {len(ukds):,} kernels of {variants:,} variants for {chosen.arch} to {out}.")
+    print(printable(f"Wrote {counted(len(ukds), 'kernel')} of {counted(variants, 'variant')} to {out}."))
+    print(f"The arch is {chosen.arch}{'' if target else '; --target chooses another'}.")
     if choice.sampled:
         print("Each serves problems of the kind in its provenance; -p or --problems chooses the kinds.")
     if failures:
-        print(f"Left out {len(failures):,} variants; --json gives every reason.")
+        print(f"Left out {counted(len(failures), 'variant')}; --json gives every reason.")
     print("hipDNN needs the engine's native graph match", end="")
     print(f", and a native dispatch for {native:,} of the kernels." if native else ".")
 
@@ -185,8 +187,6 @@ def _amd_target(name: str | None, engine: str, out: Path) -> Target:
         device = current_device()
         if device and device.target.vendor == "amd":
             return device.target
-        message = f"there is no AMD GPU here, so this is for {_USUAL_ARCH}; --target chooses another"
-        warnings.warn(message, KernelpickWarning, stacklevel=1)
     target = resolve_target(name or _USUAL_ARCH)
     if target.vendor != "amd":
         same = shlex.join([engine, "-o", str(out)])
@@ -215,13 +215,13 @@ def _problems(spec: EngineSpec, given: dict[str, str], table: Path | None) -> li
 
 
 @contextmanager
-def _progress() -> Iterator[Callable[[int, int], None]]:
+def _progress(arch: str) -> Iterator[Callable[[int, int], None]]:
     from rich.console import Console
     from rich.progress import Progress
 
     def show(done: int, total: int) -> None:
         if not done and total > _MANY:
-            console.print(f"Compiling {total:,} kernels; --top, --shortlist or --knob would choose fewer.")
+            console.print(f"Compiling {total:,} kernels for {arch}; -p, --top or --knob would choose fewer.")
         bar.update(task, completed=done, total=total)
 
     console = Console(stderr=True, highlight=False)

@@ -69,11 +69,11 @@ def _print(report: Report) -> None:
         print(*(printable(f"error: {fault}") for fault in faults), sep="\n", file=sys.stderr)
         return
     for engine in report.engines:
-        sizes = [_count(engine.packs, "pack"), _count(engine.templates, "template")]
-        sizes += [] if engine.variants is None else [_count(engine.variants, "variant")]
+        sizes = [counted(engine.packs, "pack"), counted(engine.templates, "template")]
+        sizes += [] if engine.variants is None else [counted(engine.variants, "variant")]
         print(f"{engine.name}: {', '.join(sizes)}{'' if engine.runnable else '; only hipDNN can run it'}")
-    print(f"No faults in {_count(report.files, 'descriptor')}{'' if report.engines else ', and no engine'}.")
+    print(f"No faults in {counted(report.files, 'descriptor')}{'' if report.engines else ', and no engine'}.")
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
