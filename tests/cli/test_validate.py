@@ -291,3 +291,11 @@ def test_a_misspelt_word_under_an_older_key_is_reported(found, tmp_path):
     uhd = {"version": "1.0", "id": id_of("uhd"), "name": "old", "kind": "nativ", "payload": "score"}
     (tmp_path / "old.uhd.json").write_text(json.dumps(uhd))
     assert any("did you mean" in each for each in found(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["model.json", "shortlist.json", "ranker.npz"])
+def test_a_model_that_lacks_a_file_is_a_fault_and_not_one_of_hipdnns(found, tmp_path, name):
+    model = shutil.copytree(shipped()["gemm"] / "models" / "sm_90", tmp_path / "model")
+    (model / name).unlink()
+    (fault,) = found(model)
+    assert name in fault and found(model, "not_runnable") == []

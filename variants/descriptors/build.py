@@ -22,7 +22,7 @@ from kernelpick.variants.fields import Field
 from kernelpick.variants.matcher import ExprMatcher
 from kernelpick.variants.template import TEMPLATE, Template
 
-OWN_MODEL = "model.json"  # beside the heuristics of a model that kernelpick fitted
+_OWN_FILES = ("model.json", "shortlist.json", "ranker.npz")
 
 
 def load_engine(root: Path) -> EngineSpec:
@@ -227,12 +227,17 @@ class Builder:
         return widened
 
     def _hipdnn_heuristics(self) -> tuple[str, ...]:
-        theirs = [each for each in self.folder.heuristics if not (each.file.parent / OWN_MODEL).exists()]
+        theirs = [each for each in self.folder.heuristics if not is_own_model(each.file.parent)]
         if not theirs:
             return ()
         from kernelpick.variants.descriptors.hipdnn.heuristics import unused_heuristics
 
         return unused_heuristics(self.ued, self.place, theirs)
+
+
+def is_own_model(folder: Path) -> bool:
+    """Whether the heuristics here are those of a model that kernelpick fitted, even a damaged one."""
+    return any((folder / name).exists() for name in _OWN_FILES)
 
 
 def as_id(entry: object) -> UUID | None:

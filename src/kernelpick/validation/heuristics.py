@@ -7,6 +7,7 @@ from typing import Any
 from uuid import UUID
 
 from kernelpick.heuristics.storage import INDEX, features_hash, load_model, role_id
+from kernelpick.variants.descriptors.build import is_own_model
 from kernelpick.variants.descriptors.files import Place
 from kernelpick.variants.descriptors.folder import Folder, Found
 from kernelpick.variants.descriptors.hipdnn.heuristics import describe, named_heuristics, read_heuristic
@@ -29,9 +30,9 @@ def check_heuristics(folder: Folder) -> None:
             (place / "id").report(f"{first.place} has the same id; give one a new UUID")
         _check_features(uhd, place)
         _check_training(uhd, place, folder)
-        if (index := place.file.with_name(INDEX)).exists():
-            with place._replace(file=index).blamed():
-                load_model(index.parent)
+        if is_own_model(place.file.parent):
+            with place._replace(file=place.file.with_name(INDEX)).blamed():
+                load_model(place.file.parent)
         else:
             _check_artifact(uhd, place)
             (place / "adapter").report(describe(uhd), "needs_hipdnn")
