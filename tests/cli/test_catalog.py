@@ -116,3 +116,9 @@ def test_the_demos_timed_half_on_small_problems(capsys):
     demo._run_on(current_device(), engine, {"tiny": problem})
     (row,) = [line.split() for line in capsys.readouterr().out.splitlines() if "tiny" in line]
     assert float(row[4]) <= float(row[5])
+
+
+def test_expanding_to_nothing_is_not_silent(cli, tmp_path):
+    ran = cli("expand", write_toy(tmp_path, ukd={"constraints": ["block < 0"]}), "--count")
+    assert (ran.code, ran.out) == (0, "0\n")
+    assert "has no variant" in ran.err

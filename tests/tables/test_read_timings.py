@@ -179,3 +179,10 @@ def test_the_h100_table_reads_as_pandas_reads_it():
     assert (timings.problems.to_numpy()[timings.problem] == frame.iloc[:, :3].to_numpy()).all()
     assert (timings.variants.to_numpy()[timings.variant] == frame.iloc[:, 3:9].to_numpy()).all()
     assert np.allclose(timings.time, frame["time_us"], rtol=1e-12, atol=0)
+
+
+def test_a_decimal_comma_cannot_hide_under_a_spare_delimiter(tmp_path):
+    file = tmp_path / "times.csv"
+    file.write_text("m,block,us,\n1,16,12,5\n1,32,14,25\n")
+    with pytest.raises(InputError, match="line 2 ends in '5' under no name"):
+        read_timings(file, ["m"], ["block"], "us")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,7 +20,7 @@ from kernelpick.cli.common import (
     read_pairs,
     resolve_target,
 )
-from kernelpick.variants.errors import InputError
+from kernelpick.variants.errors import InputError, KernelpickWarning
 
 if TYPE_CHECKING:
     from kernelpick.decorated.lookup import FoundKernel
@@ -54,6 +55,9 @@ def expand(
     kernel = _decorated(engine)
     opened = Engine(kernel.space.spec) if kernel else registry.engine(engine)
     variants = opened.variants(target)
+    if not len(variants):
+        message = f"{opened.name} has no variant{f' for {target}' if target else ''}; `validate` may say why"
+        warnings.warn(message, KernelpickWarning, stacklevel=1)
     if count:
         print(len(variants))
     elif as_json:
