@@ -29,10 +29,12 @@ RETRY_SECONDS = 600  # after a passing failure, such as a time-out
 _PASSING = re.compile(
     r"out of memory|IO failure|bad_alloc|Cannot allocate|Memory allocation fail|No space left|quota exceeded"
     r"|Stale file handle|Input/output error|resource busy|temporarily unavailable|Too many open files"
-    r"|(Could not|cannot) (open|write)|could not be opened|error code -(9|15|25)\b|SIG(KILL|TERM|XFSZ)",
+    r"|(Could not|cannot) (open|write)|could not be opened|error code -(9|15|25)\b|SIG(KILL|TERM|XFSZ)"
+    r"|Cannot find (ptxas|cuobjdump)|Permission denied",
     re.IGNORECASE,
 )
-_WORKER_ENV = {"TRITON_INTERPRET": "0", "OPENBLAS_NUM_THREADS": "1"}
+# An override swaps in code from a folder that no key covers.
+_WORKER_ENV = {"TRITON_INTERPRET": "0", "TRITON_KERNEL_OVERRIDE": "0", "OPENBLAS_NUM_THREADS": "1"}
 
 
 @dataclass(frozen=True)
@@ -189,7 +191,7 @@ def compile_here(packed: list[Any]) -> dict[str, Any] | str:
         raise
     except Exception as error:
         cause = _cause(error)
-        if isinstance(cause, OSError | MemoryError) or _PASSING.search(str(cause)):
+        if isinstance(cause, OSError | MemoryError | ImportError) or _PASSING.search(str(cause)):
             raise OSError(_reason(cause)) from None
         return _reason(cause)
 

@@ -4,19 +4,20 @@ A worker could not import it: it may be in a script or a notebook, or made by an
 """
 
 import json
+import shutil
 import struct
-import tempfile
 import threading
+import time
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import flydsl.expr as fx
 import torch
 from flydsl.compiler.jit_function import JitFunction
 
+from kernelpick.cache.scratch import scratch_folder
 from kernelpick.jit.backend import CompileError, Request
-from kernelpick.jit.compiler import Compiler
+from kernelpick.jit.compiler import RETRY_SECONDS, Compiler
 from kernelpick.jit.device import Device, current_device
 from kernelpick.jit.flydsl_backend.compile import TRACED
 from kernelpick.jit.flydsl_backend.entry import params_of
@@ -60,7 +61,8 @@ class LiveFunction:
         for name in {"grid", "warmup"} & set(self.names):
             raise TypeError(f"its parameter {name!r} has a name that is reserved; rename it")
         self._watched: Watched | None = None
-        self._kernels: dict[tuple[Watched, str, Device], Any] = {}  # or the CompileError
+        self._kernels: dict[tuple[Watched, str, Device], Any] = {}
+        self._failures: dict[tuple[Watched, str, Device], tuple[CompileError, float]] = {}  # until when
         self._guard = threading.Lock()
 
     @property
@@ -163,21 +165,23 @@ class LiveFunction:
     def _edition(self) -> Watched:
         """A new one whenever a name that the function reaches has been given another value."""
         if self._watched is None or self._watched.changed():
-            self._watched, self._kernels = Watched(self._jit), {}
+            self._watched, self._kernels, self._failures = Watched(self._jit), {}, {}
         return self._watched
 
     def _kernel(self, spec: str, device: Device) -> Any:
         key = (self._edition(), spec, device)
         with self._guard:
-            if (found := self._kernels.get(key)) is None:
-                try:
-                    found = self._build(spec, device)
-                except CompileError as error:
-                    found = error
-                self._kernels[key] = found
-        if isinstance(found, CompileError):
-            raise found.with_traceback(None)
-        return found
+            if (found := self._kernels.get(key)) is not None:
+                return found
+            failure, until = self._failures.get(key, (None, 0))
+            if failure and time.monotonic() < until:
+                raise failure.with_traceback(None)
+            try:
+                found = self._kernels[key] = self._build(spec, device)
+            except CompileError as error:  # it may be a time-out
+                self._failures[key] = error, time.monotonic() + RETRY_SECONDS
+                raise
+            return found
 
     def _build(self, spec: str, device: Device) -> Any:
         name, target = self.function.__name__, device.target
@@ -188,11 +192,14 @@ class LiveFunction:
             raise CompileError(f"{name} did not compile for {target.arch}: {reason}") from error
         key = (traced.code, spec, device)
         if key not in _loaded:
-            with tempfile.TemporaryDirectory(prefix="kernelpick-") as scratch:
-                source = Source("flydsl", Path(scratch), Path(scratch, "module").with_suffix(TRACED), name)
+            scratch = scratch_folder()
+            try:
+                source = Source("flydsl", scratch, scratch / f"module{TRACED}", name)
                 source.path.write_text(json.dumps(traced), encoding="utf-8")
                 request = Request(source, target.arch, target.warp_size, traced.code, spec)
                 binary = self._compiler().get(request, target).binary
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
             _loaded.setdefault(key, load(request, binary).launch)
         return _loaded[key]
 

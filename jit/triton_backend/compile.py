@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import triton
+from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler import ASTSource
 
@@ -18,15 +19,25 @@ from kernelpick.jit.backend import Binary, Request
 from kernelpick.jit.triton_backend.entry import entry_of
 from kernelpick.jit.triton_backend.specialise import CONSTEXPR, gpu_target
 
-# These change the output too, but are missing from Triton's own list.
-_SETTINGS = ("TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH", "TRITON_OVERRIDE_ARCH", "PTXAS_OPTIONS")
+# Triton's own list of the settings that change its output lacks several. So all of its compilers' count,
+# except these.
+_HARMLESS = re.compile(
+    r"TRITON_(INTERPRET|ALWAYS_COMPILE|KERNEL_(DUMP|OVERRIDE)|DUMP_PTXAS_LOG|FRONT_END_DEBUGGING"
+    r"|STORE_BINARY_ONLY|(CUOBJDUMP|NVDISASM|LIBCUDA|LIBHIP)_PATH)"
+)
+_SETTINGS = {"TRITON_OVERRIDE_ARCH"} | {
+    knob.key
+    for group in (knobs.compilation, knobs.language, knobs.nvidia, knobs.amd)
+    for knob in vars(type(group)).values()
+    if isinstance(knob, knobs.env_base)
+}
 _WHEEL = re.compile(r"(pytorch_)?triton(_rocm)?-")
 
 
 def build() -> str:
-    settings = get_cache_invalidating_env_vars() | {name: os.environ.get(name) for name in _SETTINGS}
+    settings = {name: os.environ.get(name) for name in _SETTINGS} | get_cache_invalidating_env_vars()
     changed = sorted(
-        f"{name}={value}" for name, value in settings.items() if value and name != "TRITON_INTERPRET"
+        f"{name}={value}" for name, value in settings.items() if value and not _HARMLESS.fullmatch(name)
     )
     return " ".join([_release(), *changed])
 
@@ -57,8 +68,8 @@ def compile(request: Request) -> Binary:
         elif detail:
             attributes[(place,)] = detail
     # Triton's own cache is keyed more loosely than ours and has no checksums, so it gets an empty folder.
-    with tempfile.TemporaryDirectory() as scratch, triton.knobs.cache.scope():
-        triton.knobs.cache.dir, triton.knobs.cache.manager_class = scratch, None
+    with tempfile.TemporaryDirectory() as scratch, knobs.cache.scope():
+        knobs.cache.dir, knobs.cache.manager_class = scratch, None
         kernel = triton.compile(
             ASTSource(entry.kernel, signature, constants, attributes),
             target=gpu_target(request.arch, request.warp_size),
@@ -93,7 +104,7 @@ def _amd_usage(code: bytes) -> tuple[int, int]:
 def _nvidia_usage(code: bytes, scratch: Path) -> tuple[int, int]:
     cubin = scratch / "kernel.cubin"
     cubin.write_bytes(code)
-    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", str(cubin)]
+    command = [knobs.nvidia.cuobjdump.path, "-res-usage", str(cubin)]
     report = subprocess.run(command, capture_output=True, text=True, check=False)
     usage = re.search(r"REG:(\d+) STACK:(\d+)", report.stdout)
     if not usage:

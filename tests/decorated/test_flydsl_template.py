@@ -36,7 +36,7 @@ SOURCE = "import kernelpick as kp\n" + (
 )
 # Its top level is not guarded, so a worker that imported it would run it again.
 SCRIPT = f"""
-import json, os, sys, types
+import json, os, sys, time, types
 import torch
 from hip_stand_in import STREAM
 from hip_stand_in.device import launches
@@ -80,7 +80,12 @@ note("misspelt", lambda: scale(x, out, 1000, 2.0, facto=1))
 note("chosen", lambda: scale(x, out, 1000, 2.0, BLOCK=64))
 pinned = scale.using(variants[128])
 note("before", lambda: pinned(x, out, 1000, 2.0))
-helpers.SHIFT = 1.0
+helpers.SHIFT, compile = 1.0, Compiler._compile
+Compiler._compile = lambda *_: ("no answer", False)
+note("time-out", lambda: pinned(x, out, 1000, 2.0))
+Compiler._compile = compile
+note("too soon", lambda: pinned(x, out, 1000, 2.0))
+time.monotonic = lambda clock=time.monotonic: clock() + 601
 note("constant", lambda: pinned(x, out, 1000, 2.0))
 helpers.times = lambda value, factor: value - factor
 note("helper", lambda: pinned(x, out, 1000, 2.0))
@@ -154,6 +159,8 @@ def test_an_edit_in_the_running_process_gives_a_new_binary(seen):
     [
         ("bad pin", "CompileError: scale did not compile for gfx942: AssertionError"),
         ("large pin", "CompileError: scale needs 2,048 threads"),
+        ("time-out", "no answer"),
+        ("too soon", "no answer"),
         ("other stream", "runs on torch's current stream"),
         ("other device", "x is on meta"),
         ("strided", "FlyDSL needs one of 1"),

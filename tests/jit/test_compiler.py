@@ -1,13 +1,15 @@
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 import kernelpick as kp
 from kernelpick.building import default_compiler
 from kernelpick.heuristics.selector import Wishes
+from kernelpick.jit import triton_backend
 from kernelpick.jit.backend import CompileError
 from kernelpick.jit.code_object import amdgpu_metadata
-from kernelpick.jit.compiler import Compiler, cache_key
+from kernelpick.jit.compiler import Compiler, cache_key, compile_here, pack_request
 from kernelpick.jit.program import lower
 from kernelpick.registry import shipped
 from kernelpick.variants.descriptors import load_engine
@@ -140,6 +142,30 @@ def test_a_setting_changed_on_the_way_reaches_both_the_key_and_the_compiler(comp
     assert not without.cached
     assert b"kernels.py" in with_lines
     assert b"kernels.py" not in without.binary.code
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("AMDGCN_SCALARIZE_PACKED_FOPS", True),
+        ("AMDGCN_ANALYZE_SMALL_TENSOR_RANGE", True),
+        ("TRITON_PTXAS_BLACKWELL_PATH", True),
+        ("TRITON_ALLOW_NON_CONSTEXPR_GLOBALS", True),
+        ("TRITON_LIBCUDA_PATH", False),
+        ("TRITON_KERNEL_DUMP", False),
+    ],
+)
+def test_the_key_has_settings_that_tritons_own_lacks(monkeypatch, name, counts):
+    before = triton_backend.build()
+    monkeypatch.setenv(name, "1")
+    assert (triton_backend.build() != before) == counts
+
+
+@pytest.mark.parametrize("error", [RuntimeError("Cannot find ptxas"), ImportError("libz.so.1")])
+def test_a_broken_installation_is_no_refusal_to_remember(tmp_path, monkeypatch, error):
+    monkeypatch.setattr(triton_backend, "compile", Mock(side_effect=error))
+    with pytest.raises(OSError, match=str(error)):
+        compile_here(pack_request(toy_request(write_toy(tmp_path))))
 
 
 def test_heuristics_see_a_tensors_alignment(tmp_path):
