@@ -3,17 +3,21 @@
 import json
 import os
 import shutil
-import tempfile
+import uuid
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from kernelpick.cache.entry import digest, seal, unseal
+from kernelpick.cache.locks import file_lock
 from kernelpick.cache.store import CacheWarning
 
 FORMAT = 1
 MANIFEST, ENTRIES = "bundle.json", "entries"
+_DRAFT = ".draft"  # a folder inside the bundle's, while it is written
 
 
 class BundleError(Exception):
@@ -31,7 +35,7 @@ class Bundle:
         self.folder, manifest = folder, _read_manifest(folder)
         self.about: Mapping[str, Any] = manifest["about"]  # whatever its maker had to say
         self.files: Mapping[str, str] = manifest["files"]
-        self.damaged = False  # an entry has been found so
+        self._warned = False
 
     @property
     def entries(self) -> list[str]:
@@ -48,12 +52,14 @@ class Bundle:
         if name not in self.files:
             return None
         data = self._intact(name)
-        if data is None and not self.damaged:
-            self.damaged = True
+        if data is None and not self._warned:
+            self._warned = True
             warnings.warn(self._complaint(name), CacheWarning, stacklevel=2)
         return unseal(data, entry) if data else None
 
-    def verify(self) -> list[str]:
+    @cached_property
+    def faults(self) -> list[str]:
+        """One for each damaged file. This reads them all."""
         return [self._complaint(name) for name in self.files if self._intact(name) is None]
 
     def _intact(self, name: str) -> bytes | None:
@@ -72,26 +78,57 @@ class Bundle:
 def write_bundle(
     folder: Path, about: Mapping[str, Any], entries: Mapping[str, bytes], files: Mapping[str, bytes]
 ) -> None:
-    """The folder appears whole or not at all, in place of any that was there."""
+    """In place of any bundle that is there. The folder itself stays, since it may be a mount point.
+
+    Files that no manifest lists stay too. A failure to write leaves the old bundle as it was.
+    """
     contents = {**files, **{f"{ENTRIES}/{digest(key)}": seal(key, value) for key, value in entries.items()}}
     manifest = {"about": about, "files": {name: digest(contents[name]) for name in sorted(contents)}}
     whole = {"format": FORMAT, "checksum": _checksum(manifest), **manifest}
     contents[MANIFEST] = (json.dumps(whole, indent=1) + "\n").encode()
-    folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
-    try:
-        for name, data in contents.items():
-            file = scratch / "new" / name
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(data)
-        for path in [scratch / "new", *(scratch / "new").rglob("*")]:
-            path.chmod(0o755 if path.is_dir() else 0o444)  # a server runs as another user
-        if os.path.lexists(folder):
-            folder.rename(scratch / "old")
-        (scratch / "new").rename(folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    _make_folder(folder)
+    draft = folder / _DRAFT
+    with file_lock(folder):
+        try:
+            draft.mkdir(exist_ok=True)
+            drafts = {name: draft / uuid.uuid4().hex for name in (MANIFEST, *contents)}
+            for name, file in drafts.items():
+                file.write_bytes(contents[name])
+                file.chmod(0o444)
+            _remove_listed(folder, but=contents)
+            for name, file in drafts.items():  # the manifest first, so that a kill leaves no unlisted file
+                _make_folder((folder / name).parent)
+                file.replace(folder / name)
+            _make_folder(folder / ENTRIES)  # even for none
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def is_vacant(folder: Path) -> bool:
+    return not os.path.lexists(folder) or (folder.is_dir() and set(os.listdir(folder)) <= {_DRAFT})  # noqa: PTH208
+
+
+def is_bundle(folder: Path) -> bool:
+    """Even a damaged one."""
+    return (folder / MANIFEST).is_file() and any((folder / name).is_dir() for name in (ENTRIES, _DRAFT))
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o755)  # a server runs as another user
+
+
+def _remove_listed(folder: Path, but: Container[str]) -> None:
+    with suppress(BundleError):
+        listed = Bundle(folder).files
+        for file in list(folder.rglob("*")):
+            if (name := str(file.relative_to(folder))) in listed and name not in but:
+                file.unlink()
+                with suppress(OSError):
+                    os.removedirs(file.parent)  # those left empty, which the bundle's own is not
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:

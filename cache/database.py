@@ -110,6 +110,7 @@ def _open(folder: Path, limit: float) -> Any:
         # diskcache would wait a minute for a lock, whatever its timeout.
         link.execute("BEGIN EXCLUSIVE")
         if _has_table(link):  # it also trusts its stored settings and totals, which have no checksum
+            link.execute("CREATE INDEX IF NOT EXISTS Cache_size ON Cache (size)")  # for the total
             link.execute("DELETE FROM Settings")
             link.execute("INSERT INTO Settings SELECT 'size', TOTAL(size) FROM Cache")
             link.execute("INSERT INTO Settings SELECT 'count', COUNT(*) FROM Cache")

@@ -55,7 +55,11 @@ class Cache:
         """What is damaged. `mend` removes that, and the files that killed writers left."""
         try:
             database.check(self.folder)
-            damaged = [name for name in database.names(self.folder) if not self._read(name)]
+            unread = {name for name in database.names(self.folder) if not self._read(name)}
+            # Another process may have evicted or replaced one just as it was read.
+            damaged = [
+                name for name in database.names(self.folder) if name in unread and not self._read(name)
+            ]
             if mend and self.folder.exists():
                 with self._writing():
                     for name in damaged:

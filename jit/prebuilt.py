@@ -66,9 +66,11 @@ def _staleness(bundle: Bundle, request: Request) -> str | None:
 def _why_not_in(bundle: Bundle, request: Request) -> str:
     if not _namesakes(bundle, request):
         return f"the bundle {bundle.folder} has no binary of this kernel for {request.arch}"
-    if bundle.damaged:
-        return f"the bundle {bundle.folder} is damaged; copy or build it again"
-    return _staleness(bundle, request) or (
+    if stale := _staleness(bundle, request):
+        return stale
+    if bundle.faults:  # a damaged model changes the picks
+        return bundle.faults[0]
+    return (
         f"the bundle {bundle.folder} was built for other sizes, layouts, settings or GPUs; "
         "record this call with KERNELPICK_RECORD, and add it with `kernelpick bundle --calls`"
     )

@@ -8,7 +8,6 @@ miss, and what cannot be written goes to our cache. Other threads and kernels me
 import json
 import os
 import shutil
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -20,6 +19,7 @@ from triton.runtime.cache import FileCacheManager
 
 from kernelpick.cache import Cache
 from kernelpick.cache.entry import digest
+from kernelpick.cache.files import replace_file
 from kernelpick.cache.scratch import scratch_folder
 from kernelpick.jit.backend import MissingBinaryError
 
@@ -53,7 +53,7 @@ class Guard:
     def lend(self, key: str, name: str, data: bytes) -> Path:
         """A private file that lasts as long as the guard."""
         self._scratch = self._scratch or scratch_folder()
-        _replace(self._scratch / key / name, data)
+        replace_file(self._scratch / key / name, data)
         return self._scratch / key / name
 
 
@@ -87,8 +87,8 @@ class _Checked:
     def put(self, data: object, filename: str, binary: bool = True) -> str:
         file, content = self._folder / filename, data if isinstance(data, bytes) else str(data).encode()
         try:
-            _replace(file, content)
-            _replace(Path(f"{file}{_CHECKSUM}"), digest(content).encode())
+            replace_file(file, content)
+            replace_file(Path(f"{file}{_CHECKSUM}"), digest(content))
         except OSError:
             self._guard.spare().put(self._spare_key(filename), content)
             if filename.endswith(_LIBRARY):
@@ -125,13 +125,3 @@ class _Checked:
                 if not os.statvfs(copy).f_flag & os.ST_NOEXEC:
                     return str(copy)
         return str(stored)
-
-
-def _replace(file: Path, data: bytes) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f"tmp.{uuid.uuid4().hex}")
-    try:
-        draft.write_bytes(data)
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelpick.cache import file_lock
+from kernelpick.cache.files import replace_file
 from kernelpick.models import installed_path
 from kernelpick.variants.descriptors.files import read_json
 from kernelpick.variants.engine import EngineSpec
@@ -47,11 +48,7 @@ def update_rejections(
         kept = {
             key: entry for key, entry in earlier.items() if key not in passed or entry["kernels"] == kernels
         }
-        scratch = path.with_suffix(f".{os.getpid()}")
-        scratch.write_text(
-            json.dumps({"format": FORMAT, "rejected": list((kept | found).values())}, indent=1)
-        )
-        scratch.replace(path)
+        replace_file(path, json.dumps({"format": FORMAT, "rejected": [*(kept | found).values()]}, indent=1))
 
 
 def _path(engine: EngineSpec, arch: str) -> Path:

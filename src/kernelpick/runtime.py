@@ -193,6 +193,7 @@ class Engine:
 
         problem, handle = self._problem(tensors, values)
         device, plans, binaries = _device(handle), [], []
+        record_call(self._spec, problem, wishes)  # first, since a miss below asks for this record
         for variant in itertools.islice(self._selector(device.target).candidates(problem, wishes), MEASURED):
             program = self._lower(variant, problem, device.target)
             with suppress(CompileError):
@@ -201,7 +202,6 @@ class Engine:
         if len(plans) < 2:
             return self.plan(*tensors, **values)
         plan = fastest_plan(plans, binaries, tensors, device)
-        record_call(self._spec, problem, wishes)
         log_pick(self.name, problem, plan.variant, "measured")
         return plan
 

@@ -4,11 +4,13 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from kernelpick import stores
 from kernelpick.cache import Cache, CacheWarning, database, file_lock
+from kernelpick.cache.files import bytes_in
 
 LARGE = os.urandom(100_000)  # diskcache keeps this in a file of its own
 
@@ -153,6 +155,15 @@ def test_the_oldest_binaries_are_evicted_and_timings_and_models_never(tmp_path, 
     assert len(list(stores.binary_cache().folder.rglob("*.val"))) == len(kept)
     assert len(list(stores.timings_cache().items())) == 30
     assert (tmp_path / "models" / "model").read_bytes() == LARGE
+
+
+def test_what_is_evicted_meanwhile_is_no_damage(tmp_path, monkeypatch):
+    cache, read = Cache(tmp_path), database.read
+    cache.put("key", LARGE)
+    monkeypatch.setattr(database, "read", lambda *entry: database.delete(*entry) or read(*entry))
+    assert cache.verify() == []
+    monkeypatch.setattr(Path, "is_file", lambda file: not file.is_dir() and not file.unlink())
+    assert bytes_in(tmp_path) == 0
 
 
 def test_the_command_lists_verifies_and_clears(cli, tmp_path, monkeypatch):

@@ -79,7 +79,7 @@ def test_a_plan(samples, device):
 
 def test_a_bundle(samples, monkeypatch):
     bundle = stores.open_bundle(samples / "bundle")
-    assert bundle.verify() == []
+    assert bundle.faults == []
     (entry,) = entries_of(bundle)
     check_binary(*entry)
     shutil.rmtree(samples / "models")

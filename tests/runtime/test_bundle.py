@@ -10,7 +10,11 @@ import pytest
 import torch
 
 import kernelpick as kp
-from kernelpick.cache import CacheWarning
+from kernelpick.bundling.build import check_destination
+from kernelpick.bundling.calls import Call, varied
+from kernelpick.cache import Bundle, CacheWarning
+from kernelpick.cache.bundle import write_bundle
+from kernelpick.cache.entry import digest
 from kernelpick.heuristics.selector import Wishes
 from kernelpick.jit import triton_backend
 from kernelpick.jit.backend import Binary, MissingBinaryError
@@ -163,6 +167,8 @@ def test_damage_is_never_served(built, serve, tmp_path):
         pytest.raises(MissingBinaryError, match="is damaged"),
     ):
         fetch(kp.engine(built[0]), n=64)
+    with pytest.raises(MissingBinaryError, match="is damaged"):  # though this call reads no damaged file
+        fetch(kp.engine(built[0]), n=2**31)
     serve(copy, built[1])
     with pytest.warns(CacheWarning, match="is damaged"):
         assert fetch(kp.engine(built[0]), n=64).binaries[0].cached
@@ -261,6 +267,56 @@ def test_recorded_calls_keep_their_layouts_and_wishes(pretend, serve, cli, tmp_p
         fetch(engine, wishes=Wishes(knobs={"block_k": 32}), m=40, n=48, k=64, dtype="fp16")
 
 
+@pytest.mark.parametrize("recorded", [1, 32])
+@pytest.mark.parametrize(
+    "tensors",
+    [
+        lambda s: [torch.empty(2, s, 4, 64).half().transpose(1, 2)] * 3,
+        lambda s: [each.transpose(1, 2) for each in torch.empty(2, s, 12, 64).half().chunk(3, 2)],
+        lambda s: [torch.empty(2, 4, 128, 64).half()[:, :, :s]] * 3,
+        lambda s: [torch.empty(1, s, 4, 64).half().transpose(1, 2).expand(2, -1, -1, -1)] * 3,
+    ],
+    ids=["transposed", "fused", "sliced", "expanded"],
+)
+def test_a_varied_call_has_the_strides_that_the_program_will_give(tensors, recorded):
+    def problem(s):
+        layouts = dict(zip("qkv", map(Layout.of, tensors(s)), strict=True))
+        sizes = {"batch": 2, "kv_heads": 4, "seqlen_q": s, "seqlen_k": s}
+        return kp.engine("attention")._spec.signature.problem(sizes, layouts)
+
+    *_, longest = varied([Call(problem(recorded))], {"seqlen_q": [1, 100], "seqlen_k": [1, 100]})
+    assert longest.problem.layouts == problem(100).layouts
+
+
+def test_the_builds_settings_reach_recorded_calls_and_a_measured_miss_is_recorded(
+    pretend, serve, cli, tmp_path, monkeypatch, device
+):
+    def miss(*_):
+        raise MissingBinaryError
+
+    x, weight = (torch.empty(size, 8192, dtype=torch.float16, device=device) for size in (1, 256))
+    with monkeypatch.context() as patch, pytest.raises(MissingBinaryError):
+        patch.setattr("kernelpick.runtime.load_program", miss)
+        for name, value in {
+            "RECORD": tmp_path / "calls",
+            "MODE": "measure",
+            "PIN": "gemm:block_k=64",
+        }.items():
+            patch.setenv(f"KERNELPICK_{name}", str(value))
+        fresh_gemm()(x, weight)
+    monkeypatch.setenv("KERNELPICK_MAX_WORKSPACE", "0")
+    folder, target = kp.engine("gemm")._spec.folder, find_target("mi300x")
+    assert (
+        cli("bundle", folder, "--calls", tmp_path / "calls", "--target", "mi300x", "-o", tmp_path / "b")[0]
+        == 0
+    )
+    serve(tmp_path / "b")
+    built = fetch(
+        fresh_gemm(), target, wishes=Wishes(knobs={"block_k": 64}), m=1, n=256, k=8192, dtype="fp16"
+    )
+    assert built.program.workspace_bytes == 0
+
+
 def test_tables_and_several_engines(pretend, cli, tmp_path):
     (tmp_path / "layers.csv").write_text("n,k,dtype\n512,1024,bf16\n1024,512,fp16\n")
     problems = [
@@ -282,8 +338,32 @@ def test_only_force_replaces_a_bundle_and_nothing_else_is_replaced(pretend, cli,
     assert cli(*command, tmp_path / "b").code == 0
     assert "give --force" in cli(*command, tmp_path / "b").refused()
     assert cli(*command, tmp_path / "b", "--force", "--json").json["compiled"] == 0
-    (tmp_path / "b" / "notes").touch()
-    assert "holds notes" in cli(*command, tmp_path / "b", "--force").refused()
+    (tmp_path / "toy" / "bundle.json").write_text("{}")
+    assert "is not a bundle" in cli(*command, tmp_path / "toy", "--force").refused()
+    assert "cannot write" in cli(*command, tmp_path / "toy" / "bundle.json" / "b").refused()
+
+
+def test_replacing_keeps_the_folder_and_others_files_and_a_kill_can_be_built_over(tmp_path, monkeypatch):
+    def held():
+        return {str(file.relative_to(folder)) for file in folder.rglob("*")} - {"entries", "bundle.json"}
+
+    (folder := tmp_path / "mount").mkdir()
+    monkeypatch.chdir(folder)
+    write_bundle(Path(), {}, {"old": b"1"}, {"models/a/old": b"1", "scorer/old": b"1"})
+    (folder / "models" / "notes").touch()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Path, "chmod", lambda *_: 1 / 0)
+        write_bundle(folder, {}, {"new": b"2"}, {})
+    assert (Bundle(folder).get("old"), Bundle(folder).faults) == (b"1", [])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(shutil, "rmtree", lambda *_, **__: None)
+        patch.setattr(Path, "replace", lambda file, to: file.rename(to) if to.suffix else 1 / 0)
+        write_bundle(folder, {}, {"new": b"2"}, {})
+    assert len(Bundle(folder).faults) == 1
+    check_destination(folder, force=True)
+    write_bundle(folder, {}, {"new": b"2"}, {})
+    assert held() == {"models", "models/notes", f"entries/{digest('new')}"}
+    assert Bundle(Path()).get("new") == b"2"
 
 
 @pytest.mark.parametrize(

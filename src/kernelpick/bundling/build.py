@@ -1,6 +1,5 @@
 """Compiling what is needed, and writing the bundle."""
 
-import os
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 from kernelpick import __version__, settings, stores
 from kernelpick.bundled import SCORER
 from kernelpick.bundling.needs import Needs
-from kernelpick.cache.bundle import MANIFEST, write_bundle
+from kernelpick.cache.bundle import is_bundle, is_vacant, write_bundle
 from kernelpick.heuristics.scorer import library
 from kernelpick.jit.backend import CompileError, Request
 from kernelpick.jit.compiler import Compiler, cache_key
@@ -23,18 +22,16 @@ Wanted = list[tuple[Needs, Request]]
 
 def check_destination(folder: Path, *, force: bool) -> None:
     """Raise now, and not after the compiles."""
-    if os.path.lexists(folder) and not (folder.is_dir() and not any(folder.iterdir())):
-        if not (folder / MANIFEST).is_file():
-            raise InputError(f"{folder} exists and is not a bundle; choose another name")
-        if not force:
-            raise InputError(f"{folder} is a bundle already; give --force to replace it")
-        for name in sorted(
-            {file.name for file in folder.iterdir()} - {MANIFEST, SCORER, "entries", "models"}
-        ):
-            raise InputError(f"{folder} holds {name}, which is no part of a bundle; move that away first")
-    parent = next(each for each in folder.resolve().parents if each.exists())
-    if not (parent.is_dir() and os.access(parent, os.W_OK)):
-        raise InputError(f"cannot write {folder}: {parent} is not a writable folder")
+    try:
+        if not is_vacant(folder):
+            if not is_bundle(folder):
+                raise InputError(f"{folder} exists and is not a bundle; name a new or empty folder")
+            if not force:
+                raise InputError(f"{folder} is a bundle already; give --force to replace it")
+        nearest = next(each for each in (folder, *folder.parents) if each.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror}; name another folder") from None
 
 
 def wanted_by(parts: Sequence[Needs]) -> Wanted:
@@ -65,9 +62,6 @@ def build(parts: Sequence[Needs], wanted: Wanted, folder: Path, jobs: int, say: 
             return not compiler.get(request, part.target).cached
         except CompileError as error:
             part.failed[request] = str(error)
-            if compiler.may_pass(request):
-                advice = "the bundle passes over its variant; build again to give it another try"
-                warnings.warn(f"{error}; {advice}", KernelpickWarning, stacklevel=1)
             return False
 
     entries, compiled = dict[str, bytes](), 0
@@ -75,6 +69,9 @@ def build(parts: Sequence[Needs], wanted: Wanted, folder: Path, jobs: int, say: 
     try:
         while wanted:
             compiled += sum(pool.map(make, wanted))
+            for reason in {part.failed[request] for part, request in wanted if compiler.may_pass(request)}:
+                advice = "the bundle passes over its variant; build again to give it another try"
+                warnings.warn(f"{reason}; {advice}", KernelpickWarning, stacklevel=1)
             # A failure is stored too, so that a server passes over the same variants without compiling.
             entries |= {cache_key(request): compiler.entry(request) for _, request in wanted}
             if wanted := wanted_by(parts):

@@ -25,7 +25,7 @@ Ranges = Mapping[str, Sequence[Value]]
 
 class Call(NamedTuple):
     problem: Problem
-    wishes: Wishes | None = None  # None for those of the environment
+    wishes: Wishes = Wishes()
 
 
 def read_ranges(text: str, signature: Signature) -> Ranges:
@@ -60,8 +60,12 @@ def calls_of_table(file: str, signature: Signature, varying: Ranges) -> list[Cal
 def varied(calls: Sequence[Call], ranges: Ranges) -> list[Call]:
     """Each call at every point of `ranges`. Calls that differ only there count once."""
     points = _points(ranges, 1)
-    moved = (_moved(call, points[0]) for call in calls)
-    distinct = {repr((each.problem.values, each.problem.layouts, each.wishes)): each for each in moved}
+
+    def at_the_ends(call: Call) -> str:
+        problems = [_moved(call, point).problem for point in (points[0], points[-1])]
+        return repr([call.wishes, *((each.values, each.layouts) for each in problems)])
+
+    distinct = {at_the_ends(call): call for call in calls}
     return [_moved(call, point) for point in _points(ranges, len(distinct)) for call in distinct.values()]
 
 
@@ -82,7 +86,8 @@ def recorded_call(line: Mapping[str, Any], signature: Signature) -> Call:
             name: Layout(**each | {"dims": tuple(each["dims"]), "strides": tuple(each["strides"])})
             for name, each in line["layouts"].items()
         }
-        return Call(signature.problem(line["problem"], layouts), Wishes(**line["wishes"]))
+        wishes = {name: said for name, said in line["wishes"].items() if said is not False}  # the default
+        return Call(signature.problem(line["problem"], layouts), Wishes(**wishes))
     except (InputError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{line['place']} does not fit {line['engine']} ({error}); record again") from None
 
@@ -140,7 +145,8 @@ def _moved(call: Call, point: Mapping[str, Value]) -> Call:
 def _resized(name: str, layout: Layout, plain: Layout) -> Layout:
     """`layout`, with the sizes and dtype of `plain`."""
     contiguous = Layout.contiguous(layout.dtype, layout.dims)
-    strides = plain.strides if layout.strides == contiguous.strides else layout.strides
+    is_plain = layout.strides == contiguous.strides or layout.rank != plain.rank
+    strides = plain.strides if is_plain else _strides(layout, plain.dims)
     # A small view of a large tensor stays one.
     small = plain.small and (layout.small or not contiguous.small)
     resized = plain._replace(strides=strides, aligned=layout.aligned, small=small)
@@ -150,3 +156,13 @@ def _resized(name: str, layout: Layout, plain: Layout) -> Layout:
             f"which do not say what its strides are at {list(plain.dims)}; record those calls too"
         )
     return resized
+
+
+def _strides(layout: Layout, dims: Sequence[int]) -> tuple[int, ...]:
+    """An axis that steps exactly over the one inside it still does so. Other strides stay."""
+    strides, before, after = list(layout.strides), 1, 1
+    for axis in sorted(range(layout.rank), key=lambda axis: (strides[axis], layout.dims[axis], -axis)):
+        if stride := layout.strides[axis]:
+            strides[axis] = after if stride == before else stride
+            before, after = stride * max(layout.dims[axis], 1), strides[axis] * max(dims[axis], 1)
+    return tuple(strides)

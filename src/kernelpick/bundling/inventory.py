@@ -9,6 +9,7 @@ from typing import Any
 
 from kernelpick import settings, stores
 from kernelpick.cache import Bundle
+from kernelpick.cache.files import bytes_in
 from kernelpick.cache.store import FORMAT
 from kernelpick.heuristics.scorer.library import damaged_in
 from kernelpick.jit.backend import backend, compiler_versions
@@ -48,12 +49,12 @@ def cache_faults(*, mend: bool) -> list[str]:
     for file in damaged_in(stores.scorer_dir()):
         faults.append(f"{file} is damaged")
         if mend:
-            file.unlink()
+            file.unlink(missing_ok=True)
     return faults
 
 
 def bundle_faults(bundle: Bundle) -> list[str]:
-    faults = bundle.verify()
+    faults = list(bundle.faults)
     for kind, theirs in sorted({(each["kind"], each["compiler"]) for each in bundle.about["kernels"]}):
         ours = backend(kind).build() if compiler_versions().get(kind) else "not installed"
         if ours != theirs:
@@ -67,13 +68,13 @@ def clear_cache(*, timings: bool) -> int:
     """Returns the bytes freed."""
     caches = [stores.binary_cache(), *([stores.timings_cache()] if timings else [])]
     folders = [stores.scorer_dir(), *(cache.folder for cache in caches)]
-    before = sum(map(_bytes_in, folders))
+    before = sum(map(bytes_in, folders))
     for cache in caches:
         cache.clear()
     for each in stores.scorer_dir().glob("*"):  # by name, in case the cache was given a folder in use
         if re.fullmatch(r"scorer-\w+\.so|tmp\w{8}", each.name):
             shutil.rmtree(each) if each.is_dir() else each.unlink()
-    return before - sum(map(_bytes_in, folders))
+    return before - sum(map(bytes_in, folders))
 
 
 def _summary(
@@ -92,7 +93,7 @@ def _summary(
         | {"count": counts[row], "bytes": sizes[row]}
         for row in sorted(counts)
     ]
-    whole = {"kind": kind, "folder": str(folder), "bytes": _bytes_in(folder), "limit": limit}
+    whole = {"kind": kind, "folder": str(folder), "bytes": bytes_in(folder), "limit": limit}
     return whole | {"contents": contents, "notes": notes}
 
 
@@ -109,7 +110,3 @@ def _other_formats() -> list[str]:
         for folder in sorted(settings.cache_dir().glob("v*"))
         if folder.name[1:].isdecimal() and int(folder.name[1:]) != FORMAT
     ]
-
-
-def _bytes_in(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

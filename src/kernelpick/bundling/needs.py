@@ -27,7 +27,7 @@ class Needs:
     def __init__(
         self, engine: Engine, target: Target, calls: Sequence[Call], extra: Sequence[Wishes]
     ) -> None:
-        """Each call is served with its own wishes, and with each of `extra` over them."""
+        """Each call is served with its wishes over the environment's, and with each of `extra` over both."""
         self.spec, self.target = engine._spec, target
         self.variants: dict[Variant, None] = {}
         self.requests: dict[Request, None] = {}
@@ -50,7 +50,7 @@ class Needs:
         )
         self._measuring = settings.mode() == "measure"
         self._open = [
-            (problem, more.over(own or engine._defaults))
+            (problem, more.over(own.over(engine._defaults)))
             for problem, own in calls
             for more in [Wishes(), *extra]
         ]

@@ -68,6 +68,7 @@ def bundle(
     from kernelpick.bundling import build
     from kernelpick.bundling.gather import gather
     from kernelpick.bundling.needs import Needs
+    from kernelpick.cache.files import bytes_in
     from kernelpick.heuristics.wishes import Wishes
     from kernelpick.settings import read_size
 
@@ -95,7 +96,7 @@ def bundle(
         compiled = build.build(parts, wanted, out, jobs or len(os.sched_getaffinity(0)), say)
         total = build.count([(part, each) for part in parts for each in part.requests])
         failed = build.count([(part, each) for part in parts for each in part.failed])
-        size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
+        size = bytes_in(out)
         result = {"binaries": total - failed, "failed": failed, "compiled": compiled, "bytes": size}
         say(f"Wrote {out}: {_some(total - failed, 'binary')}, {compiled:,} compiled now; {_size(size)}")
         say(f"Serve with KERNELPICK_BUNDLE={out.absolute()} KERNELPICK_NO_COMPILE=1")

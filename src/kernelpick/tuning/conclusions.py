@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from kernelpick.cache.files import replace_file
 from kernelpick.cache.locks import file_lock
 from kernelpick.decorated import records as stored
 from kernelpick.decorated.records import Record, Row, problem_text
@@ -81,7 +82,7 @@ class _Series:
                 by_key[record.key].add(text)
         problems = {text: _best([times]) for text, times in self.times.items()}
         keys = {key: _best([self.times[text] for text in sorted(texts)]) for key, texts in by_key.items()}
-        _write(self.winners, stored.encode_winners(problems, keys, self.digest if settled else None))
+        replace_file(self.winners, stored.encode_winners(problems, keys, self.digest if settled else None))
 
     def _file_fresh(self) -> list[Record]:
         """Join the processes' files into one. It is named by its content and never changes, so it merges."""
@@ -92,7 +93,7 @@ class _Series:
             for record in (record for found in parts.values() for record in found):
                 batches[problem_text(record.origin)].append(record)
             if text := "".join(map(stored.encode, batches.values())):
-                _write(self.timings / f"{self.stem}.{_digest(text)}{stored.FILED}", text)
+                replace_file(self.timings / f"{self.stem}.{_digest(text)}{stored.FILED}", text)
             for file in parts:
                 file.unlink()
         return [record for batch in batches.values() for record in batch]
@@ -172,14 +173,3 @@ def _best(problems: Sequence[Mapping[str, float]]) -> Row:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _write(file: Path, text: str) -> None:
-    """The file appears whole or not at all."""
-    file.parent.mkdir(exist_ok=True)
-    scratch = file.with_name(f".{os.getpid()}.{file.name}")
-    try:
-        scratch.write_text(text, encoding="utf-8")
-        scratch.replace(file)
-    finally:
-        scratch.unlink(missing_ok=True)

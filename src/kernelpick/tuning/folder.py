@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from kernelpick.cache import file_lock
+from kernelpick.cache.files import replace_file
 from kernelpick.heuristics.search.space import OK, Outcome, Space
 from kernelpick.variants.descriptors.files import read_json
 from kernelpick.variants.errors import InputError, NewerFormatError
@@ -168,9 +169,7 @@ class RunFolder:
         self.write(name, _csv(lines))
 
     def write(self, name: str, text: str) -> None:
-        scratch = self.path / f".{name}.new"
-        scratch.write_text(text, encoding="utf-8", newline="")
-        scratch.replace(self.path / name)
+        replace_file(self.path / name, text)
 
     @cached_property
     def _header(self) -> list[str]:
