@@ -47,14 +47,19 @@ def load_models(engine: EngineSpec, target: Target, paths: Sequence[Path] | None
     models = []
     for path in model_paths(engine, target.arch) if paths is None else paths:
         try:
-            model = load_model(path)
-            if model.target.arch != target.arch:
-                raise InputError(f"it was measured on {model.target.arch}")
-            models.append(Shortlisted(model, engine, context_of(target)))
+            models.append(open_model(engine, path, target.arch, target))
         except (InputError, OSError) as error:
             message = f"ignoring the model {path} for {engine.name}: {error}"
             warnings.warn(message, KernelpickWarning, stacklevel=2)
     return models
+
+
+def open_model(engine: EngineSpec, path: Path, arch: str, target: Target | None = None) -> Shortlisted:
+    """For picks on `target`, or else on the GPU that it was measured on."""
+    model = load_model(path)
+    if model.target.arch != arch:
+        raise InputError(f"it was measured on {model.target.arch}")
+    return Shortlisted(model, engine, context_of(target or model.target))
 
 
 def origin_of(

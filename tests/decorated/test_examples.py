@@ -24,7 +24,7 @@ def test_the_commands_take_a_decorated_kernel(cli):
     assert "kernelpick tune" in cli("sweep", EXPERTS).refused()
 
 
-def test_eight_processes_predict_alike():
+def test_eight_processes_predict_alike(tmp_path):
     script = f"""
 import random, sys
 sys.path.insert(0, {str(EXAMPLES)!r})
@@ -34,5 +34,8 @@ shapes = [[int(2 ** rng.uniform(0, 14)) for _ in range(3)] for _ in range(1000)]
 random.Random(sys.argv[1]).shuffle(shapes)
 print(sorted((m, n, k, experts_kernel.pick(M=m, N=n, K=k, target="h100").id) for m, n, k in shapes))
 """
-    runs = {run_python("-c", script, seed, env=without_gpu(PYTHONHASHSEED=str(seed))) for seed in range(8)}
+    runs = {
+        run_python("-c", script, n, env=without_gpu(PYTHONHASHSEED=n, KERNELPICK_CACHE_DIR=f"{tmp_path}/{n}"))
+        for n in "01234567"
+    }
     assert [ran.code for ran in runs] == [0]

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import venv
+from functools import partial
 
 import pytest
 
@@ -113,7 +114,10 @@ print("ready", flush=True)
 time.sleep(60)
 """
     command = [sys.executable, "-m", "kernelpick", "tune", sys.executable, "-c", code]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as tune:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits SIG_IGN
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heed
+    ) as tune:
         assert tune.stdout.readline() == "ready\n"
         tune.send_signal(number)
         assert "a:k on gpu: 1 problem(s), 1 new" in tune.stdout.read()

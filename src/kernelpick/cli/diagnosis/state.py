@@ -10,10 +10,7 @@ from kernelpick import registry, settings, stores
 from kernelpick.bundling.inventory import bundle_faults
 from kernelpick.cache import database
 from kernelpick.cli.diagnosis.finding import Finding
-from kernelpick.heuristics.shortlisted import Shortlisted
-from kernelpick.heuristics.storage import load_model
-from kernelpick.jit.backend import context_of
-from kernelpick.models import installed_path, shipped_path, staleness
+from kernelpick.models import installed_path, open_model, shipped_path, staleness
 from kernelpick.runtime import Engine
 from kernelpick.variants.descriptors import load_engine
 from kernelpick.variants.engine import EngineSpec
@@ -102,10 +99,7 @@ def check_models(gpu: Mapping[str, Any] | None) -> Iterator[Finding]:
 def _state_of(engine: EngineSpec, path: Path, arch: str, gpu: Mapping[str, Any] | None) -> tuple[str, bool]:
     """In words, and whether all is well."""
     try:
-        model = load_model(path)
-        if model.target.arch != arch:
-            raise InputError(f"{path} was measured on {model.target.arch}")
-        Shortlisted(model, engine, context_of(model.target))
+        model = open_model(engine, path, arch).model
     except (InputError, OSError) as error:
         return f"damaged, and ignored: {error}", False
     doubts, theirs = [], model.target
