@@ -123,7 +123,7 @@ def target_of(stand_in):
 
 def own_environment():
     """Without what one machine may set and the other not. The paths would count as another compiler."""
-    settings = ("KERNELPICK_", "TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH")
+    settings = ("KERNELPICK_", "TRITON_PTXAS_", "TRITON_LIBDEVICE_PATH")
     return {name: value for name, value in os.environ.items() if not name.startswith(settings)}
 
 

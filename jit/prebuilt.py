@@ -30,7 +30,11 @@ class Prebuilt:
 
     def warn_if_stale(self, request: Request) -> None:
         """A call that the bundles were not meant for is no fault of theirs, and gives no warning."""
-        faults = [_staleness(bundle, request) for bundle in self._bundles if _namesakes(bundle, request)]
+        faults = [
+            _staleness(bundle, request, theirs)
+            for bundle in self._bundles
+            if (theirs := _namesakes(bundle, request))
+        ]
         for fault in faults if all(faults) else ():
             if fault and fault not in self._warned:
                 self._warned.add(fault)
@@ -42,18 +46,20 @@ class Prebuilt:
         return "; ".join(_why_not_in(bundle, request) for bundle in self._bundles)
 
 
-def _namesakes(bundle: Bundle, request: Request) -> list[dict[str, str]]:
-    """Its kernels for this arch that are this one, or an earlier or later version of it."""
+def _namesakes(bundle: Bundle, request: Request, *, moved: bool = False) -> list[dict[str, str]]:
+    """Its kernels for this arch that are this one, or another version of it, perhaps in a `moved` folder."""
     ours = provenance(request)
+    ending = "/" + (ours["name"].partition("/")[2] if moved else ours["name"])
     return [
         each
         for each in bundle.about["kernels"]
-        if each["arch"] == ours["arch"] and (each["name"] == ours["name"] or each["code"] == ours["code"])
+        if each["arch"] == ours["arch"]
+        and (f"/{each['name']}".endswith(ending) or each["code"] == ours["code"])
     ]
 
 
-def _staleness(bundle: Bundle, request: Request) -> str | None:
-    ours, theirs = provenance(request), _namesakes(bundle, request)
+def _staleness(bundle: Bundle, request: Request, theirs: Sequence[dict[str, str]]) -> str | None:
+    ours = provenance(request)
     if all(each["compiler"] != ours["compiler"] for each in theirs):
         what = f"another compiler: {ours['kind']} {theirs[0]['compiler']}, and this is {ours['compiler']}"
     elif all(each["code"] != ours["code"] for each in theirs):
@@ -64,9 +70,9 @@ def _staleness(bundle: Bundle, request: Request) -> str | None:
 
 
 def _why_not_in(bundle: Bundle, request: Request) -> str:
-    if not _namesakes(bundle, request):
+    if not (theirs := _namesakes(bundle, request, moved=True)):
         return f"the bundle {bundle.folder} has no binary of this kernel for {request.arch}"
-    if stale := _staleness(bundle, request):
+    if stale := _staleness(bundle, request, theirs):
         return stale
     if bundle.faults:  # a damaged model changes the picks
         return bundle.faults[0]

@@ -8,9 +8,10 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
 from kernelpick.jit.backend import context_of
+from kernelpick.jit.formats import check_format
 from kernelpick.jit.program import Program
 from kernelpick.variants.engine import EngineSpec
-from kernelpick.variants.errors import InputError, NewerFormatError
+from kernelpick.variants.errors import InputError
 from kernelpick.variants.problem import Layout, Problem
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import TEMPLATE, Variant
@@ -79,10 +80,7 @@ def _validate(data: Mapping[str, Any]) -> _Plan:
     version = data.get("format") if isinstance(data, Mapping) else None
     if type(version) is not int or version < 1:
         raise InputError("this is not a stored plan; pass the dict that `plan.to_json()` gave")
-    if version > FORMAT:
-        raise NewerFormatError(
-            f"the plan has format {version}, and this kernelpick reads up to {FORMAT}; upgrade kernelpick"
-        )
+    check_format("the plan", version, FORMAT)
     try:
         return _Plan.model_validate(data)
     except ValidationError as error:

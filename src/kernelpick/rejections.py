@@ -9,10 +9,11 @@ from typing import Any
 
 from kernelpick.cache import file_lock
 from kernelpick.cache.files import replace_file
+from kernelpick.jit.formats import check_format
 from kernelpick.models import installed_path
 from kernelpick.variants.descriptors.files import read_json
 from kernelpick.variants.engine import EngineSpec
-from kernelpick.variants.errors import InputError, KernelpickWarning, NewerFormatError
+from kernelpick.variants.errors import InputError, KernelpickWarning
 from kernelpick.variants.template import Metadata, Variant
 
 FORMAT = 1
@@ -63,10 +64,10 @@ def _read(path: Path) -> list[dict[str, Any]]:
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises in a folder that cannot be searched)
         return []
     match read_json(path):
-        case {"format": 1, "rejected": [*entries]} if all(map(_is_entry, entries)):
-            return entries
-        case {"format": newer} if newer != FORMAT:
-            raise NewerFormatError(f"{path} has format {newer}; this kernelpick reads format {FORMAT}")
+        case {"format": version, **rest}:
+            check_format(path, version, FORMAT)
+            if isinstance(entries := rest.get("rejected"), list) and all(map(_is_entry, entries)):
+                return entries
     raise InputError(f"{path} is damaged; delete it, and sweep again")
 
 

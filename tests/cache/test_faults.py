@@ -150,6 +150,8 @@ def test_a_passing_failure_is_tried_again_after_a_while(tmp_path, monkeypatch):
         RuntimeError("`ptxas` failed with error code -9"),
         RuntimeError("ptxas fatal : Output file 'a.o' could not be opened"),
         RuntimeError("std::bad_alloc"),
+        RuntimeError("Cannot find ptxas"),
+        ImportError("libz.so.1"),
     ],
 )
 def test_the_machines_fault_is_not_taken_for_a_refusal(monkeypatch, cause):

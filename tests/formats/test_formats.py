@@ -135,6 +135,14 @@ def test_a_newer_format_is_refused_by_name(samples, pattern, read):
         read(later(samples, pattern))
 
 
+@pytest.mark.parametrize("version", ["0", '"1"', "null"])
+def test_a_version_that_never_was_is_damage(samples, version):
+    file = samples / "sweep/settings.json"
+    file.write_text(file.read_text().replace('"format": 1', f'"format": {version}'))
+    with pytest.raises(kp.InputError, match="is damaged: its format is"):
+        read_sweeps([file.parent])
+
+
 @pytest.mark.parametrize("kind", ["ued", "kmd", "umd", "udd", "ukd", "kdp"])
 def test_a_newer_descriptor_is_refused_by_name(samples, kind):
     with pytest.raises(

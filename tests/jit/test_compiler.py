@@ -1,5 +1,4 @@
 from dataclasses import replace
-from unittest.mock import Mock
 
 import pytest
 
@@ -9,7 +8,7 @@ from kernelpick.heuristics.selector import Wishes
 from kernelpick.jit import triton_backend
 from kernelpick.jit.backend import CompileError
 from kernelpick.jit.code_object import amdgpu_metadata
-from kernelpick.jit.compiler import Compiler, cache_key, compile_here, pack_request
+from kernelpick.jit.compiler import Compiler, cache_key
 from kernelpick.jit.program import lower
 from kernelpick.registry import shipped
 from kernelpick.variants.descriptors import load_engine
@@ -159,13 +158,6 @@ def test_the_key_has_settings_that_tritons_own_lacks(monkeypatch, name, counts):
     before = triton_backend.build()
     monkeypatch.setenv(name, "1")
     assert (triton_backend.build() != before) == counts
-
-
-@pytest.mark.parametrize("error", [RuntimeError("Cannot find ptxas"), ImportError("libz.so.1")])
-def test_a_broken_installation_is_no_refusal_to_remember(tmp_path, monkeypatch, error):
-    monkeypatch.setattr(triton_backend, "compile", Mock(side_effect=error))
-    with pytest.raises(OSError, match=str(error)):
-        compile_here(pack_request(toy_request(write_toy(tmp_path))))
 
 
 def test_heuristics_see_a_tensors_alignment(tmp_path):

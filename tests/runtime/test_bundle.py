@@ -137,8 +137,8 @@ def test_every_size_is_served_with_no_compiler_and_no_disk_and_a_miss_names_its_
 def test_a_bundle_for_other_source_or_another_compiler_says_so(built, serve, tmp_path, monkeypatch, cli):
     toy, bundle, _ = built
     serve(bundle)
-    edited = write_toy(tmp_path / "toy", umd=ANY_N, helpers=HELPERS.replace("(2)", "(3)"))
-    with pytest.raises(MissingBinaryError, match=r"built for other source: toy/kernels\.py:scale"):
+    edited = write_toy(tmp_path / "copy", umd=ANY_N, helpers=HELPERS.replace("(2)", "(3)"))
+    with pytest.raises(MissingBinaryError, match=r"built for other source: copy/kernels\.py:scale"):
         fetch(kp.engine(edited), n=64)
     with pytest.raises(MissingBinaryError, match="has no binary of this kernel for sm_80"):
         fetch(kp.engine(toy), find_target("a100"), n=64)

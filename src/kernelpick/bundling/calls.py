@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from kernelpick import logs
 from kernelpick.heuristics.wishes import Wishes
+from kernelpick.jit.formats import check_format
 from kernelpick.tables.problems import read_problems
 from kernelpick.variants.errors import InputError, KernelpickWarning, NewerFormatError, suggest
 from kernelpick.variants.expr import Value
@@ -101,10 +102,7 @@ def _lines(file: Path) -> Iterator[dict[str, Any]]:
         place = f"{file}, line {number}"
         try:
             line = json.loads(text)
-            if (version := line["format"]) > logs.FORMAT:
-                raise NewerFormatError(
-                    f"{place} has format {version}; this kernelpick reads up to {logs.FORMAT}"
-                )
+            check_format(place, line["format"], logs.FORMAT)
             yield line | {"engine": str(line["engine"]), "place": place}
         except NewerFormatError:
             raise

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from kernelpick.cache.locks import file_lock
 from kernelpick.jit.device import INTERPRETER, interpreting
+from kernelpick.jit.formats import check_format
 from kernelpick.models import installed_path
 from kernelpick.variants.errors import InputError, KernelpickWarning, NewerFormatError
 from kernelpick.variants.expr import Value
@@ -222,8 +223,7 @@ def _decode_winners(file: Path) -> dict[str, dict[str, Row]]:
 
 def _parse(data: bytes) -> Any:
     document = json.loads(data)
-    if document["format"] != FORMAT:
-        raise NewerFormatError(f"it has format {document['format']}; this kernelpick reads format {FORMAT}")
+    check_format("it", document["format"], FORMAT)
     return document
 
 

@@ -14,8 +14,9 @@ from typing import Any, cast
 from kernelpick.cache import file_lock
 from kernelpick.cache.files import replace_file
 from kernelpick.heuristics.search.space import OK, Outcome, Space
+from kernelpick.jit.formats import check_format
 from kernelpick.variants.descriptors.files import read_json
-from kernelpick.variants.errors import InputError, NewerFormatError
+from kernelpick.variants.errors import InputError
 from kernelpick.variants.expr import Value
 from kernelpick.variants.fields import Field, FieldType
 from kernelpick.variants.template import Metadata
@@ -50,10 +51,8 @@ class RunFolder:
         if not file.is_file():
             raise InputError(f"{self.path} is not a sweep's folder: it has no {SETTINGS}")
         settings = read_json(file)
-        if isinstance(settings, dict) and settings.get("format", FORMAT) != FORMAT:
-            raise NewerFormatError(
-                f"{file} has format {settings['format']}; this kernelpick reads format {FORMAT}"
-            )
+        if isinstance(settings, dict):
+            check_format(file, settings.get("format", FORMAT), FORMAT)
         if not (isinstance(settings, dict) and settings.keys() >= {*_IDENTITY, "families", "workload"}):
             raise InputError(f"{file} is not a sweep's settings, or is damaged")
         return settings
