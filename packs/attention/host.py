@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 Problem: TypeAlias = Mapping[str, Any]
@@ -18,6 +19,11 @@ ERROR_FLOOR = 1e-4
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _PACKED = {"packed": True, "cu_seqlens_q": True}
 _MOST_MASKED = 2**27  # elements of a mask at a time
+# Not cuDNN's, which builds a plan for each new shape, and so would take longer than timing the variants.
+_BACK_ENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# Of the logits. A few keys then decide each result even in a long sequence, so that losing one shows.
+_DEVIATION = 3.0
+_SINK = 8.0  # about a row's greatest logit
 
 # Query heads, key heads and head size of some public language models.
 _MODELS = (
@@ -34,23 +40,26 @@ def inputs(problem: Problem, seed: int, device: torch.device) -> dict[str, torch
     seqlen_q, seqlen_k, page_size = problem["seqlen_q"], problem["seqlen_k"], problem["page_size"]
     generator = torch.Generator(device).manual_seed(seed)
 
-    def normal(*shape: int, dtype: str = problem["dtype"]) -> torch.Tensor:
-        return torch.empty(shape, dtype=_DTYPES[dtype], device=device).normal_(generator=generator)
+    def normal(*shape: int, deviation: float = 1.0) -> torch.Tensor:
+        empty = torch.empty(shape, dtype=_DTYPES[problem["dtype"]], device=device)
+        return empty.normal_(0.0, deviation, generator=generator)
 
     def integers(values: list[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     rng, size = random.Random(0), problem["head_size"]  # every seed takes the same time
-    tensors = {"sinks": normal(heads, dtype=problem["sinks_dtype"])} if problem["sinks"] else {}
+    tensors = {}
+    if problem["sinks"]:  # drawn in q's dtype, or else the baseline's rounding of them would excuse errors
+        tensors["sinks"] = (_SINK + normal(heads)).to(_DTYPES[problem["sinks_dtype"]])
     if problem["packed"]:
         tokens = _given(problem, "tokens", batch * seqlen_q)
         cuts = sorted(int((place + rng.uniform(-0.3, 0.3)) * tokens / batch) for place in range(1, batch))
         tensors |= {
-            "q": normal(tokens, heads, 1, size),
+            "q": normal(tokens, heads, 1, size, deviation=_DEVIATION),
             "cu_seqlens_q": integers([0, *cuts, tokens][: batch + 1]),
         }
     else:
-        tensors["q"] = normal(batch, heads, seqlen_q, size)
+        tensors["q"] = normal(batch, heads, seqlen_q, size, deviation=_DEVIATION)
     if not page_size:
         return tensors | {name: normal(batch, kv_heads, seqlen_k, size) for name in "kv"}
 
@@ -61,13 +70,11 @@ def inputs(problem: Problem, seed: int, device: torch.device) -> dict[str, torch
     used = -(-most // page_size)
     table = torch.randperm(pages, generator=generator, device=device)[: batch * used].view(batch, used)
     unused = torch.ones(pages, page_size, dtype=torch.bool, device=device)
-    unused[table] = torch.arange(used * page_size, device=device).view(used, page_size) >= lengths.view(
-        -1, 1, 1
-    )
+    keys = torch.arange(used * page_size, device=device).view(used, page_size)
+    unused[table] = keys >= lengths.view(-1, 1, 1)
     for name in "kv":
-        tensors[name] = normal(pages, page_size, kv_heads, size).masked_fill_(
-            unused[..., None, None], math.nan
-        )
+        cache = normal(pages, page_size, kv_heads, size)
+        tensors[name] = cache.masked_fill_(unused[..., None, None], math.nan)
     return tensors | {"block_table": pad(table.int(), (0, width - used), value=-1), "seqlens_k": lengths}
 
 
@@ -84,7 +91,12 @@ def baseline(problem: Problem, tensors: Tensors) -> dict[str, torch.Tensor]:
     if problem["page_size"] or problem["window"] or problem["sinks"] or not k.numel():
         return {"out": _by_masks(problem, tensors, q.dtype)}
     options = {"is_causal": problem["causal"], "scale": problem["scale"]}
-    return {"out": scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] != k.shape[1], **options)}
+    return {"out": _attend(q, k, v, enable_gqa=q.shape[1] != k.shape[1], **options)}
+
+
+def _attend(*tensors: Any, **options: Any) -> torch.Tensor:
+    with sdpa_kernel(_BACK_ENDS):
+        return scaled_dot_product_attention(*tensors, **options)
 
 
 def _by_masks(problem: Problem, tensors: Tensors, dtype: torch.dtype) -> torch.Tensor:
@@ -148,7 +160,7 @@ def _masked(
             mask = mask.repeat(1, kv_heads, 1, 1)
             mask[..., -1] = sinks.view(kv_heads, group).repeat_interleave(part.shape[2], 1)
         folded = part.reshape(batch, kv_heads, -1, size)
-        result = scaled_dot_product_attention(folded, k, v, mask, scale=problem["scale"])
+        result = _attend(folded, k, v, mask, scale=problem["scale"])
         parts.append(result.masked_fill(~seen.any(-1, keepdim=True), 0).reshape(part.shape))
     return torch.cat(parts, 2)
 
