@@ -126,6 +126,16 @@ def test_a_window_and_sinks_on_dense_keys(engine, device, knobs):
     assert_close(found[0], by_definition(q[0], k[0], v[0], 0, window=110, sinks=sinks))
 
 
+@pytest.mark.parametrize("pack", ["2d", "3d", "prefill", "prefill_tma"])
+def test_keys_after_the_last_causal_query_may_hold_nan(engine, device, pack):
+    if "tma" in pack and device_of(device).target.arch != "sm_90":
+        pytest.skip("needs sm_90")
+    engine.configure(knobs={"pack": f"attention_{pack}"})
+    q, cache = normal(device, 1, 1, 20, 16), normal(device, 1, 1, 40, 16)
+    cache[:, :, 20:] = math.nan
+    assert_close(kp.ops.attention(q, cache, cache, True)[0], by_definition(q[0], cache[0], cache[0], 0))
+
+
 @pytest.mark.parametrize("pack", ["attention_prefill", "attention_prefill_tma"])
 def test_persistent_programs_share_every_tile(engine, device, pack):
     """On a device of four units, whose L2 holds the keys of two heads."""
@@ -239,6 +249,37 @@ def test_the_host_modules_inputs_and_reference(engine, device, extra):
     check_program(engine, lower(engine._spec, variant, problem, device_of(device).target), device)
 
 
+@pytest.mark.parametrize("fault", ["ignores the sinks", "loses a step of keys"])
+def test_a_sweeps_check_sees_a_fault_in_a_long_sequence(engine, device, fault):
+    sizes = {"batch": 1, "heads": 8, "kv_heads": 1, "seqlen_q": 1024, "seqlen_k": 1024, "head_size": 64}
+    values = sizes | {"dtype": "bf16", "causal": True, "sinks": True}
+    problem, owner = engine._spec.signature.problem(values), Host(engine._spec)
+    tensors = owner.tensors(problem, 0, device)
+    expected = Expected.from_reference(owner, problem, tensors)
+    if fault == "ignores the sinks":
+        tensors["sinks"].fill_(-math.inf)
+    else:
+        tensors["v"][:, :, 512:544] = 0
+    out = expected.values["out"].clone()
+    out[:, :, -16:] = owner.outputs("reference", problem, tensors)["out"][:, :, -16:]
+    assert expected.errors({"out": out}) > 10 * expected.allowed["out"]
+
+
+def test_a_sweep_never_waits_for_a_plan_of_cudnn(engine, device, monkeypatch):
+    enabled = []
+
+    def spy(*tensors, **options):
+        enabled.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return scaled_dot_product_attention(*tensors, **options)
+
+    monkeypatch.setattr(host, "scaled_dot_product_attention", spy)
+    sizes = {"batch": 1, "heads": 2, "kv_heads": 1, "seqlen_q": 3, "seqlen_k": 9, "head_size": 16}
+    for extra in ({}, PAGED):
+        problem = engine._spec.signature.problem(sizes | extra | {"dtype": "fp16"}).values
+        host.baseline(problem, host.inputs(problem, 0, device))
+    assert enabled == [False, False]
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_one_compiled_graph_serves_every_length(device, backend):
     def both(q, k, tensors, bound):
@@ -263,7 +304,9 @@ def test_dense_refusals(device):
         ((q, k[:, :0], k[:, :0]), {}, "0 key heads"),
         ((q[:, :3], k, k), {}, "3 query heads and 2 key heads"),
         ((q[0], k, k), {}, r"q has shape \[4, 5, 64\]"),
-        ((q, k, k[:, :, :4]), {}, r"v has shape \[1, 2, 4, 64\]"),
+        ((q, k, k[:, :, :4]), {}, r"v has shape \[1, 2, 4, 64\]; to suit k"),
+        ((q, k[..., :32], k), {}, r"to suit q, it must be \[1, 2, 5, 64\]"),
+        ((q, k, k, q > 0), {"window": 4}, "there is no attn_mask"),
         ((q, k, None), {}, "v must be a tensor"),
         ((q, k.float(), k), {}, "k is fp32"),
         ((q.float(), k.float(), k.float()), {}, "fp16, bf16"),
@@ -287,6 +330,7 @@ def test_paged_refusals(device):
         ({"max_seqlen_k": given["seqlens_k"].max()}, "Python int"),
         (dict.fromkeys(names[1:3], given["k_cache"][:, :12]), "power of two"),
         ({"v_cache": given["v_cache"][:3]}, r"v_cache has shape \[3, 16, 1, 64\]"),
+        ({"q": cache.q[..., :32]}, r"to suit q, it must be \[28, 16, 1, 32\]"),
         ({"block_table": given["block_table"].long()}, "block_table is i64; it must be i32"),
         ({"cu_seqlens_q": cache.offsets[:2]}, r"cu_seqlens_q has shape \[2\]"),
         ({"out": cache.q}, "shares memory"),

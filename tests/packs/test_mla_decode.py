@@ -159,6 +159,7 @@ def test_torch_compile(device, backend):
         (lambda t: {"q": t["q"][..., :128]}, r"must have 512 \+ 64 or 256 \+ 64"),
         (lambda t: {"q": t["q"][:, :0]}, "heads is 0; it must be at least 1"),
         (lambda t: {"kv_cache": t["kv_cache"][:, :, None]}, r"it must be \[pages, page_size, latent \+ 64\]"),
+        (lambda t: {"kv_cache": t["kv_cache"][..., :256]}, r"to suit q, it must be \[1, 64, 320\]"),
         (lambda t: {"kv_cache": t["kv_cache"][:, :48]}, "must be a power of two"),
         (lambda t: {"kv_cache": t["kv_cache"].mT.contiguous().mT}, "the last axes of .* are contiguous"),
         (lambda t: {"kv_cache": functional.pad(t["kv_cache"], (0, 1))[..., :-1]}, "a multiple of 16 bytes"),

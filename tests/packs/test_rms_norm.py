@@ -146,7 +146,8 @@ def test_batch_invariance_holds_one_variant(width):
         (lambda x, w: kp.ops.rms_norm(x, w.float()), r"weight is fp32; it must be fp16 \(from x\)"),
         (lambda x, w: kp.ops.rms_norm(x.double(), w.double()), "it must be one of fp16, bf16, fp32"),
         (lambda x, w: kp.ops.rms_norm(x, None), "weight must be a tensor, not NoneType"),
-        (lambda x, w: kp.ops.rms_norm(x, w, residual=w), r"residual has shape \[16\]; it must have x's"),
+        (lambda x, w: kp.ops.rms_norm(x, w, residual=w), r"residual has shape \[16\]; to suit x"),
+        (lambda x, w: kp.ops.rms_norm(x.requires_grad_(), w, None), "eps must be a number, not NoneType"),
         (lambda x, w: kp.ops.rms_norm(x, w, -1.0), "eps is -1.0; it must be at least 0"),
     ],
 )

@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
-from kernelpick.ops._checks import check_count, refuse_gradients, shape_of
+from kernelpick.ops._checks import check_count, check_shape, refuse_gradients, shape_of
 from kernelpick.ops._paging import coarse, expected_length
 from kernelpick.registry import engine
 from kernelpick.variants.errors import InputError
@@ -28,8 +29,10 @@ def attention(
     lie in memory in the same order as `q`'s.
     """
     refuse_gradients("attention", q=q, k=k, v=v, sinks=sinks)
-    heads = shape_of("q", q, "batch", "heads", "seqlen_q", "head_size")[1]
-    kv_heads = shape_of("k", k, "batch", "kv_heads", "seqlen_k", "head_size")[1]
+    batch, heads, _, size = shape_of("q", q, "batch", "heads", "seqlen_q", "head_size")
+    _, kv_heads, seqlen_k, _ = shape_of("k", k, "batch", "kv_heads", "seqlen_k", "head_size")
+    check_shape("k", k, (batch, kv_heads, seqlen_k, size), "q")
+    check_shape("v", v, k.shape, "k")
     _check_options(heads, kv_heads, is_causal, window)
     run = _opaque_dense if torch.compiler.is_compiling() else _dense
     out: torch.Tensor = run(q, k, v, sinks, is_causal, scale, window or 0)
@@ -63,26 +66,29 @@ def paged_attention(
     picked for `typical_seqlen_k`, or else for that bound.
     """
     refuse_gradients("paged_attention", q=q, k_cache=k_cache, v_cache=v_cache, sinks=sinks, out=out)
-    tokens, heads, _ = shape = shape_of("q", q, "tokens", "heads", "head_size")
-    _, page_size, kv_heads, _ = shape_of("k_cache", k_cache, "pages", "page_size", "kv_heads", "head_size")
+    tokens, heads, size = shape = shape_of("q", q, "tokens", "heads", "head_size")
+    pages, page_size, kv_heads, _ = shape_of(
+        "k_cache", k_cache, "pages", "page_size", "kv_heads", "head_size"
+    )
     batch, width = shape_of("block_table", block_table, "batch", "pages of a sequence")
-    if shape_of("v_cache", v_cache, "pages", "page_size", "kv_heads", "head_size") != k_cache.shape:
-        raise InputError(
-            f"v_cache has shape {list(v_cache.shape)}; it must have k_cache's, {list(k_cache.shape)}"
-        )
-    shape_of("seqlens_k", seqlens_k, "batch")
+    check_shape("k_cache", k_cache, (pages, page_size, kv_heads, size), "q")
+    check_shape("v_cache", v_cache, k_cache.shape, "k_cache")
+    check_shape("seqlens_k", seqlens_k, (batch,), "block_table")
     _check_options(heads, kv_heads, is_causal, window)
     if cu_seqlens_q is None and tokens != batch:
         raise InputError(
             f"q has {tokens} tokens for {batch} sequences; pass cu_seqlens_q to say whose they are"
         )
-    if out is not None and out.shape != shape:
-        raise InputError(f"out has shape {list(out.shape)}; it must have q's, {list(shape)}")
+    if out is not None:
+        check_shape("out", out, shape, "q")
     length = expected_length(width, page_size, max_seqlen_k, typical_seqlen_k)
     tensors = (q, k_cache, v_cache, sinks, block_table, seqlens_k, cu_seqlens_q)
     if not torch.compiler.is_compiling():
         result = _paged(*tensors, out, length, is_causal, scale, window or 0)
-        return result.squeeze(2) if out is None else out
+        if out is None:
+            return result.squeeze(2)
+        increment_version(out)  # autograd may have saved what it held
+        return out
     if out is None:
         out = q.new_empty(shape)
     _opaque_paged(*tensors, out, length, is_causal, scale, window or 0)
@@ -95,6 +101,8 @@ def _check_options(heads: int, kv_heads: int, is_causal: bool, window: int | Non
             f"there are {heads} query heads and {kv_heads} key heads; "
             "there must be at least one of each, and the same number of query heads for every key head"
         )
+    if not isinstance(is_causal, (bool, torch.SymBool)):
+        raise InputError(f"is_causal must be a bool, not {type(is_causal).__name__}; there is no attn_mask")
     if window is not None:
         check_count("window", window, 1)
         if not is_causal:

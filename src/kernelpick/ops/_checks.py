@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from kernelpick.jit.tensors import check_tensor
 from kernelpick.variants.errors import InputError
@@ -19,6 +20,15 @@ def refuse_gradients(operation: str, **tensors: Any) -> None:
                 f"{name} needs a gradient, and {operation} has none; "
                 f"call it under torch.no_grad(), or pass {name}.detach()"
             )
+    refuse_tangents(operation, *tensors.values())
+
+
+def refuse_tangents(operation: str, *tensors: torch.Tensor | None) -> None:
+    """A launch would drop the tangents of forward-mode differentiation without a word."""
+    if forward_ad._current_level >= 0 and any(
+        each is not None and forward_ad.unpack_dual(each).tangent is not None for each in tensors
+    ):
+        raise InputError(f"{operation} has no forward-mode derivative; use torch's own operation there")
 
 
 def shape_of(name: str, tensor: Any, *axes: str) -> torch.Size:
@@ -29,6 +39,14 @@ def shape_of(name: str, tensor: Any, *axes: str) -> torch.Size:
     if len(shape) != len(axes):
         raise InputError(f"{name} has shape {list(shape)}; it must be [{', '.join(axes)}]")
     return shape
+
+
+def check_shape(name: str, tensor: Any, shape: tuple[int, ...], other: str) -> None:
+    """Refuse a shape that is not the one which the tensor named `other` calls for."""
+    if not isinstance(tensor, torch.Tensor):
+        check_tensor(name, tensor)
+    if tensor.shape != shape:
+        raise InputError(f"{name} has shape {list(tensor.shape)}; to suit {other}, it must be {list(shape)}")
 
 
 def check_count(name: str, value: object, least: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from kernelpick.jit.tensors import check_tensor
+from kernelpick.ops._checks import refuse_tangents
 from kernelpick.registry import engine
 from kernelpick.variants.errors import InputError
 
@@ -23,6 +24,7 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
         raise
     if not flat:
         return _batched_linear(x, weight, bias)
+    refuse_tangents("linear", x, weight, bias)
     if torch.compiler.is_compiling():
         traced: torch.Tensor = _opaque_linear(x, weight, bias)
         return traced

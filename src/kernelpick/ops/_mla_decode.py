@@ -1,8 +1,9 @@
 """`mla_decode`, which is forward only."""
 
 import torch
+from torch.autograd.graph import increment_version
 
-from kernelpick.ops._checks import refuse_gradients, shape_of
+from kernelpick.ops._checks import check_shape, refuse_gradients, shape_of
 from kernelpick.ops._paging import coarse, expected_length
 from kernelpick.registry import engine
 from kernelpick.variants.errors import InputError
@@ -35,16 +36,21 @@ def mla_decode(
     """
     refuse_gradients("mla_decode", q=q, kv_cache=kv_cache, out=out)
     batch, heads, size = shape_of("q", q, "batch", "heads", "latent + 64")
-    page_size = shape_of("kv_cache", kv_cache, "pages", "page_size", "latent + 64")[1]
+    pages, page_size, _ = shape_of("kv_cache", kv_cache, "pages", "page_size", "latent + 64")
     width = shape_of("block_table", block_table, "batch", "pages of a sequence")[1]
-    shape_of("seqlens_k", seqlens_k, "batch")
     if size not in SIZES:
         raise InputError(f"q's heads have {size} elements; they must have 512 + 64 or 256 + 64")
+    check_shape("kv_cache", kv_cache, (pages, page_size, size), "q")
+    check_shape("block_table", block_table, (batch, width), "q")
+    check_shape("seqlens_k", seqlens_k, (batch,), "q")
     length = expected_length(width, page_size, max_seqlen_k, typical_seqlen_k)
     if out is None:
         out = q.new_empty(batch, heads, size - ROTARY)
-    run = _opaque if torch.compiler.is_compiling() else _decode
-    run(q, kv_cache, block_table, seqlens_k, out, length, scale)
+    if torch.compiler.is_compiling():
+        _opaque(q, kv_cache, block_table, seqlens_k, out, length, scale)
+    else:
+        _decode(q, kv_cache, block_table, seqlens_k, out, length, scale)
+        increment_version(out)  # autograd may have saved what it held
     return out
 
 

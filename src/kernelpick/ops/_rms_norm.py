@@ -1,11 +1,13 @@
 """`rms_norm`, with its gradients."""
 
 import math
+from numbers import Real
 from typing import Any, overload
 
 import torch
 
 from kernelpick.jit.tensors import check_tensor
+from kernelpick.ops._checks import check_shape, refuse_tangents
 from kernelpick.registry import engine
 from kernelpick.variants.errors import InputError
 
@@ -37,8 +39,11 @@ def rms_norm(
             f"x has shape {list(shape)} and weight {list(weight.shape)}; "
             "they must be [..., width] and [width]"
         )
-    if residual is not None and residual.shape != shape:
-        raise InputError(f"residual has shape {list(residual.shape)}; it must have x's, {list(shape)}")
+    if residual is not None:
+        check_shape("residual", residual, shape, "x")
+    if not isinstance(eps, (float, Real, torch.SymFloat)):
+        raise InputError(f"eps must be a number, not {type(eps).__name__}")
+    refuse_tangents("rms_norm", x, weight, residual)
     run = _opaque if torch.compiler.is_compiling() or (tracked and torch.is_grad_enabled()) else _normalise
     if len(shape) == 2:
         results: list[torch.Tensor] = run(x, weight, residual, eps)

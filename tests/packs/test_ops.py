@@ -1,0 +1,71 @@
+"""What holds for every operation, on the GPU where there is one, and otherwise in the interpreter."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+import kernelpick as kp
+from kernelpick.jit.device import device_of
+
+
+def paging(x):
+    table = torch.zeros(1, 1, dtype=torch.int32, device=x.device)
+    return {"block_table": table, "seqlens_k": table[0] + 1, "max_seqlen_k": 1}
+
+
+# Of one tensor, shaped [1, 1, 320]
+OPERATIONS = {
+    "linear": lambda x: kp.ops.linear(x, x[0]),
+    "rms_norm": lambda x: kp.ops.rms_norm(x, x[0, 0]),
+    "attention": lambda x: kp.ops.attention(*[x[None, ..., :256]] * 3),
+    "paged_attention": lambda x, **out: kp.ops.paged_attention(
+        x[..., :256], *[x[None, ..., :256]] * 2, **paging(x), **out
+    ),
+    "mla_decode": lambda x, **out: kp.ops.mla_decode(x, x, **paging(x), **out),
+}
+
+
+@pytest.fixture
+def x(device):
+    return torch.ones(1, 1, 320, dtype=torch.float16, device=device)
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_a_tangent_is_refused_and_not_dropped(x, name):
+    with forward_ad.dual_level():
+        assert OPERATIONS[name](x).isfinite().all()
+        with pytest.raises(kp.InputError, match=f"{name} has no forward-mode derivative"):
+            OPERATIONS[name](forward_ad.make_dual(x, x.clone()))
+
+
+@pytest.mark.parametrize("name", ["paged_attention", "mla_decode"])
+def test_autograd_notices_that_out_was_overwritten(x, name):
+    out = x.new_zeros(1, 1, 256)
+    loss = (torch.ones_like(out, requires_grad=True) * out).sum()
+    OPERATIONS[name](x, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_inference_mode(x, name):
+    with torch.inference_mode():
+        found = OPERATIONS[name](x.clone())
+    assert torch.equal(found, OPERATIONS[name](x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pack", ["gemm_tiled", "gemm_tma"])
+def test_a_launch_can_be_a_threads_first_use_of_the_gpu(device, pack):
+    """Such a thread has no current context, and descriptors are encoded before Triton gives it one."""
+    if "tma" in pack and device_of(device).target.arch != "sm_90":
+        pytest.skip("needs sm_90")
+    x = torch.ones(64, 64, dtype=torch.float16, device=device)
+    plan = kp.engine("gemm").plan(x, x, knobs={"pack": pack, "split_k": 1})
+    out = torch.zeros_like(x)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(plan.launch, x, x, None, out).result()
+    assert torch.equal(out, 64 * x)
