@@ -36,6 +36,7 @@ class Explanation:
     removed: Mapping[str, int]  # by each rule, in order
     admitted: int
     leaders: Sequence[tuple[Variant, float]]  # with their scores: about the logarithm of an efficiency
+    pack: str  # the winner's
     model: Mapping[str, str] | None  # where and how the model that was consulted was measured
     stale: str | None  # why that model may no longer hold
     out_of_range: bool  # the problem lies outside that model's training
@@ -56,6 +57,7 @@ class Explanation:
             "target": {"arch": self.target.arch, "product": self.target.product},
             "problem": self.problem.values,
             "winner": self.winner.to_json(),
+            "pack": self.pack,
             "selection_id": self.selection_id,
             "source": self.source,
             "catalog": self.catalog,
@@ -74,9 +76,9 @@ class Explanation:
     def __repr__(self) -> str:
         funnel = [("many" if self.catalog is None else self.catalog, "variants in the catalog")]
         funnel += [] if self.shortlist is None else [(self.shortlist, "on the shortlist")]
-        funnel += [(-count, f"by the rule: {rule}") for rule, count in self.removed.items()]
+        funnel += [(-count, f"by the rule: {rule}") for rule, count in self.removed.items() if count]
         funnel += [(self.admitted, f"ranked by {_SOURCES[self.source]}")]
-        notes = [f"Winner: {self.winner} ({self.winner.id})"]
+        notes = [f"Winner: {self.winner} ({self.winner.id}), of the pack {self.pack}"]
         origin = self.model or {}
         if measured := [f"{key} {origin[key]}" for key in ("device", "triton") if key in origin]:
             notes.append(f"Model: {', '.join(measured)}")
@@ -87,11 +89,15 @@ class Explanation:
             )
         if self.stale:
             notes.append(f"The model is stale: {self.stale}. Run `kernelpick sweep` to refit it.")
+        mixed = len({variant.template.id for variant, _ in self.leaders}) > 1
         paragraphs = [
             [f"{self.engine} on {self.target}: {self.problem}"],
             [f"{count:>8}  {text}" for count, text in funnel],
             [f"   score  ({_IMPORTED_SCALE if self.source == 'imported' else _SCALE})"]
-            + [f"{score:>8.3f}  {variant}" for variant, score in self.leaders],
+            + [
+                f"{score:>8.3f}  {f'{variant.template.name}: ' * mixed}{variant}"
+                for variant, score in self.leaders
+            ],
             notes,
         ]
         return "\n\n".join("\n".join(lines) for lines in paragraphs)

@@ -83,6 +83,7 @@ class Selector:
         found = next(self._open(problem, wishes))
         model, outranked = found.model, self._outranked(found, problem)
         admitted = len(found.admitted) - outranked
+        leaders = list(itertools.islice(found.ranked(), min(LEADERS, admitted)))
         return Explanation(
             engine=self._engine.name,
             target=self._rounds.target,
@@ -92,7 +93,8 @@ class Selector:
             shortlist=len(found.admitted) + found.removed.total() if found.shortlisted else None,
             removed=dict(found.removed) | ({"another pack has precedence": outranked} if outranked else {}),
             admitted=admitted,
-            leaders=list(itertools.islice(found.ranked(), min(LEADERS, admitted))),
+            leaders=leaders,
+            pack=next(pack.name for pack in self._engine.packs if leaders[0][0].template in pack.templates),
             model=model.model.origin if model else None,
             stale=staleness(model.model) if model else None,
             out_of_range=bool(model and not model.covers(problem)),

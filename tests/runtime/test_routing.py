@@ -69,7 +69,7 @@ def test_an_opt_in_pack_runs_when_named(tmp_path, runs, cli, monkeypatch):
     named = engine.pick(n=1000, target="h100", knobs={"pack": "second"})
     assert winner(engine, variant=named.id) == "second"
     why = cli("explain", tmp_path, "--target", "h100", "-p", "n=1000", "--knob", "pack=second", "--json")
-    assert why.json["winner"]["id"] == named.id
+    assert (why.json["winner"]["id"], why.json["pack"]) == (named.id, "test:second")
     monkeypatch.setenv("KERNELPICK_PIN", "scale:pack=second")
     assert winner(kp.engine(tmp_path)) == "second"
 
