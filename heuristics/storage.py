@@ -16,7 +16,7 @@ from uuid import UUID, uuid5
 import numpy as np
 
 from kernelpick.heuristics.model import Metadata, Model, Ranker
-from kernelpick.variants.errors import InputError, NewerFormatError
+from kernelpick.variants.errors import InputError, check_format
 from kernelpick.variants.expr import Value, parse
 from kernelpick.variants.target import Target
 
@@ -63,10 +63,7 @@ def load_model(folder: Path) -> Model:
     name = INDEX
     try:
         index = json.loads((folder / INDEX).read_bytes())
-        if index["format"] != FORMAT:
-            raise NewerFormatError(
-                f"{folder} has model format {index['format']}; this kernelpick reads format {FORMAT}"
-            )
+        check_format(folder, index["format"], FORMAT)
         if index.pop("checksum") != _digest(INDEX, _compact(index)):
             raise ValueError("its checksum does not match")
         files = {}

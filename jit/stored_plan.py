@@ -8,10 +8,9 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
 from kernelpick.jit.backend import context_of
-from kernelpick.jit.formats import check_format
 from kernelpick.jit.program import Program
 from kernelpick.variants.engine import EngineSpec
-from kernelpick.variants.errors import InputError
+from kernelpick.variants.errors import InputError, check_format
 from kernelpick.variants.problem import Layout, Problem
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import TEMPLATE, Variant

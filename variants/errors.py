@@ -24,6 +24,16 @@ class KernelpickWarning(UserWarning):
     """Something is wrong, and kernelpick carries on with a slower or less informed choice."""
 
 
+def check_format(what: object, found: object, ours: int) -> None:
+    """Of the version that a stored file gives."""
+    if type(found) is not int or found < 1:
+        raise InputError(f"{what} is damaged: its format is {found!r}")
+    if found > ours:
+        raise NewerFormatError(
+            f"{what} has format {found}; this kernelpick reads format {ours}, so upgrade it"
+        )
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the likely intention, or else the choices."""
     choices = sorted(known)

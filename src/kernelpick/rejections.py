@@ -9,11 +9,10 @@ from typing import Any
 
 from kernelpick.cache import file_lock
 from kernelpick.cache.files import replace_file
-from kernelpick.jit.formats import check_format
 from kernelpick.models import installed_path
 from kernelpick.variants.descriptors.files import read_json
 from kernelpick.variants.engine import EngineSpec
-from kernelpick.variants.errors import InputError, KernelpickWarning
+from kernelpick.variants.errors import InputError, KernelpickWarning, check_format
 from kernelpick.variants.template import Metadata, Variant
 
 FORMAT = 1

@@ -135,7 +135,7 @@ def test_a_damaged_model_gives_one_warning_and_the_priors_pick(copy, name, damag
 
 def test_a_newer_model_is_refused_by_name(copy):
     edit(copy / "models" / "sm_90" / "model.json", format=2)
-    with pytest.warns(kp.KernelpickWarning, match="has model format 2"):
+    with pytest.warns(kp.KernelpickWarning, match="has format 2"):
         kp.engine(copy).pick(**H100)
 
 

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 from kernelpick import logs
 from kernelpick.heuristics.wishes import Wishes
-from kernelpick.jit.formats import check_format
 from kernelpick.tables.problems import read_problems
-from kernelpick.variants.errors import InputError, KernelpickWarning, NewerFormatError, suggest
+from kernelpick.variants.errors import InputError, KernelpickWarning, NewerFormatError, check_format, suggest
 from kernelpick.variants.expr import Value
 from kernelpick.variants.fields import Field
 from kernelpick.variants.problem import Layout, Problem, Signature

@@ -18,9 +18,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from kernelpick.cache.locks import file_lock
 from kernelpick.jit.device import INTERPRETER, interpreting
-from kernelpick.jit.formats import check_format
 from kernelpick.models import installed_path
-from kernelpick.variants.errors import InputError, KernelpickWarning, NewerFormatError
+from kernelpick.variants.errors import InputError, KernelpickWarning, NewerFormatError, check_format
 from kernelpick.variants.expr import Value
 from kernelpick.variants.target import Target
 

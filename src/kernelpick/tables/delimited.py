@@ -47,12 +47,7 @@ def read_delimited(path: Path, text: str, wanted: Sequence[str]) -> Table:
         raise InputError(f"{path}: line {line} has a stray or unclosed quote ({error}); mend it") from None
     width = _width(path, header, rows, lines)
     if header.delimiter == "," and width == len(header.names) and not header.names[-1]:
-        for row, line in zip(rows, lines, strict=True):
-            if row[-1].strip().isdigit():
-                raise InputError(
-                    f"{path}: line {line} ends in {row[-1]!r} under no name, as if a decimal comma had split "
-                    "a number; quote such numbers, or name the column"
-                )
+        _refuse_split_numbers(path, rows, lines)
     cells = np.array(rows, dtype=object).reshape(len(rows), width)[:, : len(header.names)]
     return Table(path, header.names[:width], cells, np.array(lines, dtype=np.intp))
 
@@ -116,3 +111,12 @@ def _width(path: Path, header: _Header, rows: list[tuple[str, ...]], lines: list
                 f"({header.delimiter.join(row)[:60]!r}); {fix}"
             )
     return width
+
+
+def _refuse_split_numbers(path: Path, rows: list[tuple[str, ...]], lines: list[int]) -> None:
+    for row, line in zip(rows, lines, strict=True):
+        if row[-1].strip().isdigit():
+            raise InputError(
+                f"{path}: line {line} ends in {row[-1]!r} under no name, as if a decimal comma had split a "
+                "number; quote such numbers, or name the column"
+            )

@@ -14,9 +14,8 @@ from typing import Any, cast
 from kernelpick.cache import file_lock
 from kernelpick.cache.files import replace_file
 from kernelpick.heuristics.search.space import OK, Outcome, Space
-from kernelpick.jit.formats import check_format
 from kernelpick.variants.descriptors.files import read_json
-from kernelpick.variants.errors import InputError
+from kernelpick.variants.errors import InputError, check_format
 from kernelpick.variants.expr import Value
 from kernelpick.variants.fields import Field, FieldType
 from kernelpick.variants.template import Metadata
