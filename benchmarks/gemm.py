@@ -9,6 +9,7 @@ The sweep times the whole catalog. This then times each shape's leaders again, s
 
 import argparse
 import csv
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -23,6 +24,7 @@ from kernelpick.heuristics.shortlisted import Shortlisted
 from kernelpick.heuristics.storage import load_model
 from kernelpick.jit.backend import context_of
 from kernelpick.jit.device import current_device
+from kernelpick.jit.launcher import torch_dtype
 from kernelpick.jit.program import lower
 from kernelpick.jit.timing import Timer
 from kernelpick.packs.gemm import kernels
@@ -43,7 +45,7 @@ TUTORIAL = [
 ]  # fmt: skip
 
 
-def autotuned(timer):
+def autotuned(timer, problems):
     """The pack's own kernel under `triton.autotune`, which chooses with the timer that later scores it."""
 
     def do_bench(call, quantiles):
@@ -56,14 +58,20 @@ def autotuned(timer):
     ]
     kernel = triton.autotune(configs, key=["m", "n", "k"], do_bench=do_bench)(kernels.gemm)
 
-    def launch(x, weight, out):
-        (m, k), n = x.shape, len(weight)
-        strides = (*x.stride(), *weight.stride(), None, *out.stride())
-        kernel[lambda meta: (triton.cdiv(m, meta["BLOCK_M"]) * triton.cdiv(n, meta["BLOCK_N"]),)](
-            x, weight, None, out, m, n, k, *strides, WIDE=False, WRAP_N=True
-        )
+    def run(method, x, weight, out, m, n, k):
+        def grid(meta):
+            return (triton.cdiv(m, meta["BLOCK_M"]) * triton.cdiv(n, meta["BLOCK_N"]),)
 
-    return launch
+        method(x, weight, None, out, m, n, k, k, 1, k, 1, None, n, 1, WIDE=False, WRAP_N=True, grid=grid)
+
+    # Left to itself, the autotuner compiles one config at a time while the GPU waits.
+    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+        for problem in problems:
+            values = problem.values
+            run(kernel.warmup, *[torch_dtype(values["dtype"])] * 3, values["m"], values["n"], values["k"])
+
+    launch = partial(kernel.run, warmup=False)
+    return lambda x, weight, out: run(launch, x, weight, out, *out.shape, x.shape[1])
 
 
 def check(engine, host, problem):
@@ -143,8 +151,8 @@ def main():
         )
         for path in args.model
     }
-    autotune = autotuned(timer)
     problems = list(leaders_of(RunFolder(args.sweep), engine, LEADERS))
+    autotune = autotuned(timer, [problem for problem, _ in problems])
     rows = [measure(engine, host, timer, autotune, *each, others) for each in problems]
     if args.csv:
         with args.csv.open("w", newline="") as file:

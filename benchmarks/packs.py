@@ -160,8 +160,10 @@ def run_part(name, args):
         for problem, leaders in own:
             try:
                 writer.writerows(measure(part, timer, problem, leaders))
-            except (torch.OutOfMemoryError, kp.KernelpickError) as error:
+            except (RuntimeError, kp.KernelpickError) as error:
                 writer.writerow([json.dumps(problem.values), 0, "pick", None, None, repr(error)])
+                if isinstance(error, torch.AcceleratorError):
+                    raise
             file.flush()
 
 
