@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ import triton
 from torch.nn import functional
 
 import kernelpick as kp
+from kernelpick.building import load_program
 from kernelpick.heuristics.selector import Wishes
 from kernelpick.jit.device import device_of
+from kernelpick.jit.program import lower
 from kernelpick.variants.target import find_target
 
 GEMM = kp.engine("gemm")
@@ -35,9 +38,13 @@ def check(wanted, x, weight, bias):
     frame = x.new_full((m + 2, -(-n // 8) * 8 + 16), torch.nan)
     out = frame[1:-1, 8 : 8 + n]
     GEMM.plan(x, weight, bias, out, knobs=wanted)(x, weight, bias, out)
+    assert_correct(out, x, weight, bias)
+    assert frame.isnan().sum() == frame.numel() - m * n
+
+
+def assert_correct(out, x, weight, bias):
     exact = functional.linear(x.float(), weight.float(), None if bias is None else bias.float())
     assert (out - exact).abs().max() <= 2 * (functional.linear(x, weight, bias) - exact).abs().max() + 1e-4
-    assert frame.isnan().sum() == frame.numel() - m * n
 
 
 @pytest.mark.parametrize(
@@ -62,7 +69,13 @@ def test_any_n_and_k_within_padded_rows(normal, n, split_k):
 
 
 def test_a_persistent_program_takes_several_tiles(normal):
-    check(knobs("gemm_persistent", 96, 128), normal(2200, 72), normal(648, 72), None)
+    """On a device of five units, and in two bands."""
+    x, weight = normal(2100, 72), normal(136, 72)
+    device, problem = device_of(x.device), GEMM._problem((x, weight), {})[0]
+    variant = GEMM.pick(x, weight, knobs=knobs("gemm_persistent", 96, 128))
+    program = lower(GEMM._spec, variant, problem, replace(device.target, cu_count=5))
+    assert program.steps[0].grid == (5, 1, 1)
+    assert_correct(load_program(GEMM._spec, program, device)(x, weight), x, weight, None)
 
 
 def test_tiles_have_a_rest_only_on_their_right_edge():

@@ -25,10 +25,10 @@ def refuse_gradients(operation: str, **tensors: Any) -> None:
 
 def refuse_tangents(operation: str, *tensors: torch.Tensor | None) -> None:
     """A launch would drop the tangents of forward-mode differentiation without a word."""
-    if forward_ad._current_level >= 0 and any(
-        each is not None and forward_ad.unpack_dual(each).tangent is not None for each in tensors
-    ):
-        raise InputError(f"{operation} has no forward-mode derivative; use torch's own operation there")
+    if forward_ad._current_level >= 0:
+        unpack: Any = forward_ad.unpack_dual
+        if any(each is not None and unpack(each).tangent is not None for each in tensors):
+            raise InputError(f"{operation} has no forward-mode derivative; use torch's own operation there")
 
 
 def shape_of(name: str, tensor: Any, *axes: str) -> torch.Size:
