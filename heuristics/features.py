@@ -6,6 +6,7 @@ from itertools import chain, permutations
 from operator import add, mul
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from kernelpick.heuristics.discovery import Structure, discover
 from kernelpick.heuristics.timings import Timings
@@ -33,7 +34,9 @@ def derive_features(timings: Timings, target: Target, *, seed: int = 0) -> tuple
 
     sample = _sample(timings, rng)
     env = sample.env(target, sample.problem, sample.variant)
-    found = discover(sizes, knobs, env, sample.problem, np.log(sample.time), target.cu_count)
+    # On a busy machine BLAS's threads wait for each other, which makes small products ten times slower.
+    with threadpool_limits(1):
+        found = discover(sizes, knobs, env, sample.problem, np.log(sample.time), target.cu_count)
     if timings.workload:
         main = _main_launch(timings.workload)
         found = Structure((main.programs, *found.grids[:1]), (main.steps, *found.loops))
@@ -52,7 +55,8 @@ def derive_features(timings: Timings, target: Target, *, seed: int = 0) -> tuple
         (op("==", knob, 1) for knob in knobs),
         *(_flags(name, column) for name, column in (variants | problems).items()),
     )
-    return _distinct(candidates, timings, target, rng)
+    with threadpool_limits(1):
+        return _distinct(candidates, timings, target, rng)
 
 
 def _sample(timings: Timings, rng: np.random.Generator) -> Timings:

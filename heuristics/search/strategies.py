@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from kernelpick.heuristics.search.forecast import Forecast
 from kernelpick.heuristics.search.ledger import Doubles, Ledger
@@ -53,7 +54,8 @@ def search(
     elif strategy == "random":
         _random(ledger, budget, np.random.default_rng(seed))
     else:
-        _guided(ledger, history, budget, seed)
+        with threadpool_limits(1):  # the other cores are compiling
+            _guided(ledger, history, budget, seed)
     if study is not None:
         save(ledger, study)
 
