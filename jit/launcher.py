@@ -1,5 +1,6 @@
 """Turning a program into one function that launches it, with everything but the addresses worked out."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -69,7 +70,23 @@ def make_launcher(
                 )
             run(*args)
 
-    return interpret if device.interpreted else launch
+    if device.interpreted:
+        return interpret
+    return _in_context(launch, device) if any(call[-1] for call in calls) else launch
+
+
+def _in_context(launcher: Launcher, device: Device) -> Launcher:
+    """Triton encodes a tensor descriptor, which needs a context, before it gives a new thread one."""
+    thread = threading.local()
+
+    def launch(tensors: Sequence[Any], workspace: Any) -> None:
+        if not hasattr(thread, "has_context"):
+            if device.handle.type == "cuda":
+                torch.cuda.set_device(device.handle)
+            thread.has_context = True
+        launcher(tensors, workspace)
+
+    return launch
 
 
 def _intermediate(workspace: Any, buffer: Buffer) -> Any:
