@@ -42,9 +42,15 @@ def grown_engine(folder, size):
 
     shutil.copytree(shipped()["gemm"], folder)
     kmd = json.loads((folder / "gemm.kmd.json").read_text())
-    copies = -(-size // len(engine("gemm").variants()))
-    kmd["fields"].append({"name": "copy", "type": "int", "enum": list(range(copies)), "default_value": 0})
-    (folder / "gemm.kmd.json").write_text(json.dumps(kmd))
+
+    def grow(copies):
+        field = {"name": "copy", "type": "int", "enum": list(range(copies)), "default_value": 0}
+        (folder / "gemm.kmd.json").write_text(json.dumps(kmd | {"fields": [*kmd["fields"], field]}))
+        return len(engine(folder).variants())
+
+    # Not every template takes the new field.
+    one, two = grow(1), grow(2)
+    grow(1 + max(-((one - size) // (two - one)), 0))
     return folder
 
 

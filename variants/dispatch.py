@@ -9,7 +9,7 @@ from kernelpick.variants.dtypes import DTYPES
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.expr import Env, Expr, Lit, Value, evaluate, op
 from kernelpick.variants.matcher import ExprMatcher, Matcher
-from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE, Layout, Problem, TensorSpec, whole
+from kernelpick.variants.problem import SMALL_STORAGE, Layout, Problem, TensorSpec, whole
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import Source, Variant
 from kernelpick.variants.workload import Work, Workload
@@ -103,17 +103,18 @@ class TilesFormula:
         if len(shape) != len(block):
             raise InputError(f"{self.tensor} has {len(shape)} axes, and its descriptor's block {len(block)}")
         width = DTYPES[layout.dtype].size
+
+        def usable(stride: int) -> bool:
+            return 0 < stride * width < 2**40 and stride * width % 16 == 0
+
         # A stride along a dimension of one element is never taken, but the hardware checks it all the same.
-        spare = [1 if axis == len(shape) - 1 else POINTER_ALIGNMENT for axis in range(len(shape))]
-        strides = tuple(
-            stride if dim > 1 else other for dim, stride, other in zip(shape, strides, spare, strict=True)
-        )
+        outer = zip(shape[:-1], strides[:-1], strict=True)
+        last = strides[-1] if shape[-1] > 1 else 1
+        strides = (*(stride if dim > 1 or usable(stride) else 16 for dim, stride in outer), last)
         needs = {
             "an address that is a multiple of 16": layout.aligned,
             "a last stride of 1": strides[-1] == 1,
-            "strides that are positive multiples of 16 bytes": all(
-                0 < stride * width < 2**40 and stride * width % 16 == 0 for stride in strides[:-1]
-            ),
+            "strides that are positive multiples of 16 bytes": all(map(usable, strides[:-1])),
             "sizes from 1 to 2**31 - 1": all(0 < dim < 2**31 for dim in shape),
             "to stay within the tensor": layout._replace(dims=shape, strides=strides).span <= layout.span,
         }
