@@ -105,9 +105,11 @@ def seen(tmp_path_factory):
     """From two processes, one after the other, that share a cache."""
     folder, seen = tmp_path_factory.mktemp("template"), {}
     library, script = hip_stand_in.build(folder), folder / "script.py"
-    for steps in (FIRST, SECOND):
-        script.write_text(f"{SCRIPT}{steps}\nprint(json.dumps(seen))")
-        seen = hip_stand_in.run(library, script) | seen
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KERNELPICK_CACHE_DIR", str(folder / "cache"))  # empty, though this be set up twice
+        for steps in (FIRST, SECOND):
+            script.write_text(f"{SCRIPT}{steps}\nprint(json.dumps(seen))")
+            seen = hip_stand_in.run(library, script) | seen
     return seen
 
 

@@ -69,7 +69,9 @@ def built(tmp_path_factory):
     (folder / "build.py").write_text(BUILD)
     toy, targets = write_toy(folder / "toy", umd=ANY_N), ["--target", "sm_90", "--target", "gfx942"]
     command = ["bundle", toy, *targets, "-p", "n=1..4096", "--jobs", "1", "-o", folder / "bundle"]
-    ran = run_python(folder / "build.py", *command, env=without_gpu())
+    ran = run_python(
+        folder / "build.py", *command, env=without_gpu(KERNELPICK_CACHE_DIR=str(folder / "cache"))
+    )
     assert ran.code == 0, ran.err
     return toy, folder / "bundle", ran.out
 
