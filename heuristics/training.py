@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from joblib import Parallel, cpu_count, delayed
 from numpy.typing import NDArray
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPRegressor
@@ -23,6 +24,7 @@ LEARNING_RATE = 6e-3
 LEADERS = 16  # a row is drawn in proportion to 1 / (LEADERS + its rank within its problem)
 SHARPEST = 8.0
 LEAST_WEIGHT = 1e-6
+WORTH_A_PROCESS = 1_000_000  # rows drawn for one network, which take some seconds
 
 
 class Effort(NamedTuple):
@@ -46,10 +48,11 @@ def train(
     ranker = _scaled(features, values)
     inputs = to_inputs(ranker, values)
     weight = leader_weights(timings.problem, -timings.time)
-    networks = [
-        learn(inputs, timings.problem, timings.efficiency, weight, effort, rng)
-        for _ in range(effort.networks)
-    ]
+    is_long = effort.rounds * _rows_of_a_round(len(weight), effort) >= WORTH_A_PROCESS
+    networks = Parallel(min(effort.networks, cpu_count()) if is_long else 1, max_nbytes=None)(
+        delayed(learn)(inputs, timings.problem, timings.efficiency, weight, effort, own)
+        for own in rng.spawn(effort.networks)
+    )
     return replace(ranker, networks=tuple(networks))
 
 
@@ -121,7 +124,7 @@ def learn(
         shuffle=False,
         random_state=int(rng.integers(2**31)),
     )
-    count = int(np.clip(2 * len(weight), 8 * BATCH, effort.rows))
+    count = _rows_of_a_round(len(weight), effort)
     level = np.ones(problem.max() + 1)
     # One thread is quicker at this size, and its sums do not depend on the number of cores.
     with threadpool_limits(1):
@@ -143,6 +146,10 @@ def learn(
 
     *hidden, (weights, bias) = zip(regressor.coefs_, regressor.intercepts_, strict=True)
     return (*hidden, (weights / power, (bias + float(np.log(mean))) / power))
+
+
+def _rows_of_a_round(rows: int, effort: Effort) -> int:
+    return int(np.clip(2 * rows, 8 * BATCH, effort.rows))
 
 
 def _step(regressor: MLPRegressor, inputs: Floats, wanted: Floats) -> None:

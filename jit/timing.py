@@ -13,7 +13,7 @@ from kernelpick.jit.device import Device
 _WARM_UP_SECONDS = 0.25
 _IDLE_SECONDS = 0.5  # after which the clocks may have dropped
 # An eviction takes the device longer than the host, so each one lets the host get further ahead.
-_HEAD_START, _PATIENT_EVICTIONS = 3, 6
+_HEAD_START, _PATIENT_EVICTIONS = 5, 4
 _AMD_LAST_LEVEL_CACHE = 256 * 2**20
 
 _last_use: dict[Device, float] = {}
@@ -65,8 +65,7 @@ class Timer:
         while len(self._events) < len(launches):
             self._events.append((torch.Event(enable_timing=True), torch.Event(enable_timing=True)))
         stream, late = torch.accelerator.current_stream(), []
-        for _ in range(_HEAD_START):
-            self._evict()
+        self._get_ahead()
         for place, (launch, (start, end)) in enumerate(zip(launches, self._events, strict=False)):
             for _ in range(evictions):
                 self._evict()
@@ -75,9 +74,14 @@ class Timer:
             end.record(stream)
             if start.query():  # the device got there before the host had queued everything
                 late.append(place)
+                self._get_ahead()  # or else every later short launch would be late too
         stream.synchronize()
         _last_use[self._device] = time.monotonic()
         return [1000 * start.elapsed_time(end) for start, end in self._events[: len(launches)]], late
+
+    def _get_ahead(self) -> None:
+        for _ in range(_HEAD_START):
+            self._evict()
 
     def _evict(self) -> None:
         """Reading, unlike writing, leaves no dirty lines for the timed kernel to write back."""

@@ -11,10 +11,11 @@ from kernelpick.heuristics.timings import Rows
 
 THRIFT = 0.6  # a problem's rows go as its cost to the minus this
 LEAST_VISIT = 14  # rows; a small budget teaches more on fewer problems than spread over all
-VISITS = 2  # to each problem, as each has a cost of its own
+MOST_VISIT = 64  # rows; visits have a cost of their own, but a later one is planned by a better ranker
 JITTER = 0.02  # of a score, so that similar problems try different near-leaders
 WILD_SHARE = 0.2  # of rows and binaries, taken at random to show what is slow and what the ranker misses
-BINARY_SHARE = 0.22  # of the budget, for compiling
+BINARY_SHARE = 0.55  # of the budget, for compiling, which goes on while other visits are measured
+FAMILY_POWER = 0.75  # a family's binaries go as its size to this
 
 
 class Steering:
@@ -45,7 +46,8 @@ class Steering:
         """The problems that are furthest from their quota of the whole budget, and the rows to give each."""
         order, room = self._problems.order, self._ledger.open.sum(axis=1)
         quota = _quotas(costs, self._led, room, self._budget.left)
-        sizes = np.minimum(np.maximum(np.ceil(quota / VISITS), LEAST_VISIT), room).astype(np.intp)
+        each = np.ceil(quota / np.ceil(quota / MOST_VISIT))
+        sizes = np.minimum(np.maximum(each, LEAST_VISIT), room).astype(np.intp)
         order = order[room[order] > 0]
         # Where a visit is more than the quota, only the earlier problems of the spread come up for one.
         turn = (self._led[order] + sizes[order] * np.linspace(0, 1, len(order))) / quota[order]
@@ -56,7 +58,7 @@ class Steering:
     def _binaries(self, costs: Doubles, allowance: float) -> Rows:
         """How many new variants each family may compile in this round."""
         ledger, budget = self._ledger, self._budget
-        weights = np.sqrt(np.bincount(ledger.family))
+        weights = np.bincount(ledger.family) ** FAMILY_POWER
         weights /= weights.sum()
         due = BINARY_SHARE * (budget.total - budget.left + allowance) * weights
         due -= budget.binary_cost * ledger.built.sum(axis=1)
@@ -83,7 +85,9 @@ def _affordable(promise: Doubles, built: NDArray[np.bool_], new: int, rng: np.ra
     demand = (is_open / (1 + place) ** 1.5).sum(axis=0)
     usable = built.copy()
     usable[_mostly_leaders(np.where(is_open.any(axis=0) & ~built, demand, -np.inf), new, rng)] = True
-    return np.where(usable, promise, -np.inf)
+    # Every second visit takes none of them if it can, so the device has work while they compile.
+    at_once = (np.arange(len(promise)) % 2 == 1) & (is_open[:, built].sum(axis=1) >= MOST_VISIT)
+    return np.where(np.where(at_once[:, None], built, usable), promise, -np.inf)
 
 
 def _mostly_leaders(scores: Doubles, count: int, rng: np.random.Generator) -> Rows:

@@ -240,6 +240,19 @@ def test_a_rare_family_compiles_few_variants_but_good_ones():
     assert device.efficiencies()[4::10].min() > 0.9
 
 
+def test_some_visits_wait_for_no_compiler():
+    domains = {"tile": list(range(8, 108)), "warps": [1, 2, 4, 8]}
+    device = Device(40_000, problems=600, domains=domains, binary_cost=80).search()
+    built, shares = set(), []
+    for visits in device.rounds:
+        wanted = [{tuple(variant.values()) for variant in variants} for _, variants in visits]
+        if len(built) > 100 and not built.issuperset(set().union(*wanted)):
+            shares.append(np.mean([each <= built for each in wanted]))
+        built.update(*wanted)
+    assert len(shares) >= 2
+    assert min(shares) > 0.45
+
+
 def test_optuna_finds_fast_variants_in_a_space_too_large_to_list():
     guided, blind = Vast(600).search(), Vast(600).search(strategy="random")
     assert len(guided.outcomes) == len(blind.outcomes) == 600

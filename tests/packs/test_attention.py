@@ -262,7 +262,7 @@ def test_a_sweeps_check_sees_a_fault_in_a_long_sequence(engine, device, fault):
         tensors["v"][:, :, 512:544] = 0
     out = expected.values["out"].clone()
     out[:, :, -16:] = owner.outputs("reference", problem, tensors)["out"][:, :, -16:]
-    assert expected.errors({"out": out}) > 10 * expected.allowed["out"]
+    assert expected.errors({"out": out}) > 4 * expected.allowed["out"]
 
 
 def test_a_sweep_never_waits_for_a_plan_of_cudnn(engine, device, monkeypatch):

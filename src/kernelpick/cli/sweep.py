@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from kernelpick.variants.engine import EngineSpec
     from kernelpick.variants.problem import Problem
 
-DEFAULT_PROBLEMS = 1500
+DEFAULT_PROBLEMS = 4000
 
 
 def sweep(

@@ -1,5 +1,6 @@
 """The measuring process: it holds one device and the binaries sent to it, and may die of any variant."""
 
+import gc
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -28,6 +29,7 @@ def open_device(index: int) -> dict[str, Any]:
         torch.cuda.set_device(index)
     device = _device()
     backend("triton")  # imported now, before any time limit applies
+    gc.freeze()  # or else the device waits while each full collection walks through all of torch
     return {
         "name": device.name,
         "uuid": device.uuid,

@@ -8,6 +8,7 @@ from kernelpick.variants.errors import InputError
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600}
 _USUAL_COMPILE_SECONDS = 1.0
+_USUAL_WEIGHT = 8  # variants for each compiler, that this figure counts as among the real ones
 
 
 def read_seconds(text: str) -> float:
@@ -41,8 +42,17 @@ class Clock:
 
     def __init__(self, total: float, spent: float, compilers: int) -> None:
         self.total = total
-        self.binary_cost = _USUAL_COMPILE_SECONDS / compilers
         self._zero = time.monotonic() - spent
+        self._compiling, self._variants = _USUAL_WEIGHT * _USUAL_COMPILE_SECONDS, _USUAL_WEIGHT * compilers
+
+    def note_compiling(self, seconds: float, variants: int) -> None:
+        """The compilers were busy for this long, to bring this many variants to a new family."""
+        self._compiling += seconds
+        self._variants += variants
+
+    @property
+    def binary_cost(self) -> float:
+        return self._compiling / self._variants
 
     @property
     def spent(self) -> float:

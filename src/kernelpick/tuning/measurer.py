@@ -6,10 +6,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kernelpick.heuristics.search.space import COMPILE_ERROR, Budget, Outcome, Visit
+from kernelpick.heuristics.search.space import COMPILE_ERROR, Outcome, Visit
 from kernelpick.jit.backend import Binary, Request
 from kernelpick.jit.compiler import pack_request
 from kernelpick.jit.program import Program, lower
+from kernelpick.tuning.budget import Clock
 from kernelpick.tuning.cluster import Cluster, Pending
 from kernelpick.tuning.jobs import Job, Report, Row, pack_steps
 from kernelpick.tuning.space import EngineSpace
@@ -46,15 +47,18 @@ class Measurer:
         self._names: dict[Request, str] = {}
         self._pending: dict[Request, Pending[Binary | str]] = {}
         self._built: dict[Request, Binary | str] = {}
+        self._compiling: deque[Pending[Binary | str]] = deque()
+        self._used: set[tuple[int, Variant]] = set()  # with the family that it was used in
         self.seconds = 0.0  # that the devices spent on jobs
 
-    def measure(self, visits: Sequence[Visit], budget: Budget, record: Record) -> list[Outcome]:
+    def measure(self, visits: Sequence[Visit], budget: Clock, record: Record) -> list[Outcome]:
         """Visits are taken in order, except that one whose binaries are ready need not wait for others."""
         waiting = deque(visit for visit in visits if visit.variants)
         ordered: list[_Order] = []
         running: list[tuple[_Order, Pending[Report]]] = []
         outcomes: list[Outcome] = []
         rows_ordered, cutoff = 0, time.monotonic() + budget.left + self._method.timeout + GRACE_SECONDS
+        used, looked, compiling = len(self._used), time.monotonic(), 0.0
 
         def keep(found: list[Outcome], baseline: float | None = None) -> None:
             if found:
@@ -62,6 +66,8 @@ class Measurer:
                 outcomes.extend(found)
 
         while (running and time.monotonic() < cutoff) or ((waiting or ordered) and budget.left > 0):
+            before, looked = looked, time.monotonic()
+            compiling += (looked - before) * self._is_compiling()
             for entry in [entry for entry in running if entry[1].done()]:
                 running.remove(entry)
                 report = Report(*entry[1].result())
@@ -80,12 +86,19 @@ class Measurer:
                 time.sleep(0.002)
         for _, job in running:
             job.cancel()
+        budget.note_compiling(compiling, len(self._used) - used)
         return outcomes
+
+    def _is_compiling(self) -> bool:
+        while self._compiling and self._compiling[0].done():
+            self._compiling.popleft()
+        return bool(self._compiling)
 
     def _order(self, visit: Visit) -> _Order:
         space = self._space
         variants = list(filter(None, map(space.find, visit.variants)))
         timed = len(variants)
+        self._used.update((space.families[visit.problem], each) for each in variants)
         if self._method.voting and timed < VOTERS:
             variants += [each for each in self._voters(visit.problem) if each not in variants][
                 : VOTERS - timed
@@ -97,6 +110,7 @@ class Measurer:
                 self._names[request] = str(len(self._names))
                 if not self._method.interpreted:
                     self._pending[request] = self._cluster.compile(request, space.target)
+                    self._compiling.append(self._pending[request])
         return _Order(visit.problem, programs, timed, [each for each in requests if each in self._pending])
 
     def _voters(self, problem: int) -> list[Variant]:

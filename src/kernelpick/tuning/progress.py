@@ -20,6 +20,9 @@ class Progress:
     def waiting(self, what: str) -> None:
         self._console.print(f"Waiting for {what}; the budget has not started.")
 
+    def fitting(self, rows: int) -> None:
+        self._console.print(f"Fitting a model to {rows:,} rows, with the GPU free. It can take some minutes.")
+
     @contextmanager
     def running(self, budget: Budget, history: Sequence[Outcome], space: Space) -> Iterator[None]:
         self._budget = budget

@@ -1,5 +1,6 @@
 """Sweeps: spending a budget on measurements, into a folder that a later run resumes."""
 
+import gc
 import json
 import math
 import sys
@@ -121,14 +122,24 @@ def open_rig(engine: EngineSpec, method: Method, dask: str | None, progress: Pro
         cluster = DaskCluster(dask, progress.waiting)
     else:
         cluster = LocalCluster(default_compiler(), progress.waiting)
-    # The threads that feed the devices must not wait 5 ms for the interpreter lock at every message.
-    interval = sys.getswitchinterval()
+    with _responsive(), closing(cluster):
+        yield Rig(engine, cluster, method, progress)
+
+
+@contextmanager
+def _responsive() -> Iterator[None]:
+    """Keeps the threads that feed the devices from waiting for the interpreter.
+
+    They would wait 5 ms for its lock at every message, and up to half a second for a full garbage collection.
+    """
+    interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
     sys.setswitchinterval(0.0002)
+    gc.set_threshold(*thresholds[:2], 2**30)
     try:
-        with closing(cluster):
-            yield Rig(engine, cluster, method, progress)
+        yield
     finally:
         sys.setswitchinterval(interval)
+        gc.set_threshold(*thresholds)
 
 
 def replay(

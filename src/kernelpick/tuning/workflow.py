@@ -72,6 +72,8 @@ def tune_engine(
             cause = f"the first failure was: {failures[0].reason}" if failures else "raise the budget"
             raise KernelpickError(f"nothing was timed in {out}; {cause}")
         if afterwards.fit:
+            if "model" not in result:
+                Progress().fitting(result["rows"])
             if afterwards.install and counts:
                 if "installed" not in result or (afterwards.force and not result["installed"]):
                     result |= _install(engine, folder, afterwards.force)
