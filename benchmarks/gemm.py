@@ -34,6 +34,7 @@ from kernelpick.tuning.host import Host
 
 LEADERS = 8
 SAMPLES = 21
+REAL = 80  # of the list's first shapes are layers of real models
 REGIMES = [(1, 16), (17, 128), (129, 1024), (1025, 8192)]
 
 # block_m, block_n, block_k, num_stages and num_warps of the 16 CUDA configs in Triton's matmul tutorial
@@ -127,12 +128,15 @@ def summarise(rows, others):
     line("efficiency of timing the leaders again", "best", "measured_choice")
     line("speed over triton.autotune", "autotune", "pick")
     line("speed over torch", "torch", "pick")
+    line("  on layers of real models", "torch", "pick", rows[:REAL])
     for low, high in REGIMES:
         chosen = [row for row in rows if low <= row["m"] <= high]
         if len(chosen) > 1:
             line(f"  m {low} to {high}: efficiency", "best", "pick", chosen)
             line("    speed over triton.autotune", "autotune", "pick", chosen)
             line("    speed over torch", "torch", "pick", chosen)
+            if real := [row for row in rows[:REAL] if row in chosen]:
+                line("      on layers of real models", "torch", "pick", real)
 
 
 def main():
