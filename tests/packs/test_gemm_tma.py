@@ -78,6 +78,25 @@ def test_a_persistent_program_takes_several_tiles(normal):
     assert_correct(load_program(GEMM._spec, program, device)(x, weight), x, weight, None)
 
 
+@pytest.mark.parametrize(
+    ("block_m", "m", "units", "tail"),
+    [(128, 260, 4, "halves"), (128, 520, 8, "quarters"), (256, 260, 4, "halves")],
+)
+def test_a_short_last_wave_is_taken_in_pieces(normal, block_m, m, units, tail):
+    x, weight, bias = normal(m, 72), normal(328, 72), normal(328)
+    device, problem = device_of(x.device), GEMM._problem((x, weight, bias), {})[0]
+    (variant,) = [
+        each
+        for each in GEMM.variants("h100")
+        if each.metadata["tail"] and each.metadata["block_m"] == block_m
+    ]
+    program = lower(GEMM._spec, variant, problem, replace(device.target, cu_count=units))
+    assert [(step.name, step.grid[0]) for step in program.steps] == [("persistent", units), (tail, units)]
+    out = x.new_full((m, 328), torch.nan)
+    load_program(GEMM._spec, program, device)(x, weight, bias, out)
+    assert_correct(out, x, weight, bias)
+
+
 def test_tiles_have_a_rest_only_on_their_right_edge():
     variants = [each.metadata for each in GEMM.variants("h100") if each.metadata["swap"] is not None]
     assert variants
@@ -127,9 +146,9 @@ def test_batch_invariance_never_holds_a_kernel_that_some_layout_rules_out(pack):
         GEMM.pick(m=8, n=64, k=64, dtype="bf16", target="h100", knobs={"pack": pack}, batch_invariant=True)
 
 
-def compiled(wanted, folder):
+def compiled(wanted, folder, m=300):
     """Each launch's binary and its machine code."""
-    problem = GEMM._spec.signature.problem({"m": 300, "n": 4096, "k": 4096, "dtype": "bf16", "bias": True})
+    problem = GEMM._spec.signature.problem({"m": m, "n": 4096, "k": 4096, "dtype": "bf16", "bias": True})
     build = GEMM._build(problem, find_target("h100"), Wishes(knobs=wanted))
     assert not build.passed_over
     for each in build.binaries:
@@ -151,3 +170,9 @@ def test_the_early_sum_waits_for_the_splits_before_it_reads(tmp_path):
     (_, split), (_, total) = compiled(knobs("gemm_tma", 192, 128, 2), tmp_path)
     assert "PREEXIT" in split
     assert re.findall(r"ACQBULK|LDG|STG", total)[:2] == ["ACQBULK", "LDG"]
+
+
+def test_the_early_tail_ends_after_the_other_tiles(tmp_path):
+    (_, waves), (_, tail) = compiled({"pack": "gemm_persistent", "tail": True}, tmp_path, m=1280)
+    assert "PREEXIT" in waves
+    assert re.findall(r"ACQBULK|HGMMA|STG", tail)[-1] == "ACQBULK"

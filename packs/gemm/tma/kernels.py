@@ -200,7 +200,7 @@ def _send(
         out.store([row, column], _finished(total, bias, bias_stride, column, n, SWAP).to(out.dtype))
 
 
-@triton.jit(do_not_specialize=["m", "steps"])
+@triton.jit(do_not_specialize=["m", "steps", "tiles"])
 def gemm_persistent(
     x: tl.tensor_descriptor,
     x_rest: tl.tensor_descriptor,
@@ -212,12 +212,15 @@ def gemm_persistent(
     m: tl.tensor,
     n: tl.tensor,
     steps: tl.tensor,
+    tiles: tl.tensor,  # any after these are left to `gemm_tail`
     bias_stride: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     SWAP: tl.constexpr,
 ) -> None:
     """A program takes the steps of all its tiles in one loop, so the loads run on while a tile is stored."""
+    if _compiled():
+        gdc_launch_dependents()
     if SWAP:
         left, right, rest = weight, x, x_rest
     else:
@@ -226,7 +229,7 @@ def gemm_persistent(
     # The loads are some steps ahead of the stores, so each side keeps its own place.
     loading, storing, programs = tl.program_id(0), tl.program_id(0), tl.num_programs(0)
     step, load_row, load_column, row, column = 0, 0, 0, 0, 0
-    length = tl.cdiv(tl.cdiv(m, BLOCK_M) * tl.cdiv(n, BLOCK_N) - loading, programs) * steps
+    length = tl.cdiv(tiles - loading, programs) * steps
     tl.assume(length > 0)
     for _ in range(length):
         if step == 0:
@@ -245,3 +248,35 @@ def gemm_persistent(
             _send(extra, out_rest, bias, bias_stride, row, column, n, SWAP)
             extra = _zeros(left, rest)
         step = tl.where(step == steps, 0, step)
+
+
+@triton.jit(do_not_specialize=["m", "steps", "first"])
+def gemm_tail(
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    steps: tl.tensor,
+    first: tl.tensor,
+    bias_stride: tl.tensor,
+    out_stride: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """The tiles from `first`, too few for a wave, in pieces. A piece starts as soon as an SM is free."""
+    HEIGHT: tl.constexpr = x.block_shape[0]
+    WIDTH: tl.constexpr = weight.block_shape[0]
+    DOWN: tl.constexpr = BLOCK_M // HEIGHT
+    PIECES: tl.constexpr = DOWN * (BLOCK_N // WIDTH)
+    piece = tl.program_id(0) % PIECES
+    row, column = _corner(first + tl.program_id(0) // PIECES, m, n, BLOCK_M, BLOCK_N)
+    row, column = row + piece % DOWN * HEIGHT, column + piece // DOWN * WIDTH
+    total = _zeros(x, weight)
+    tl.assume(steps > 0)
+    for step in range(steps):
+        total, _ = _step(total, total, x, weight, None, row, column, step, False)
+    _store(_finished(total, bias, bias_stride, column, n, False), out, out_stride, row, column, m, n)
+    if _compiled():
+        gdc_wait()  # the next launch may wait for this one alone, so it must end after the other tiles
