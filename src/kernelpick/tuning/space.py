@@ -56,13 +56,21 @@ class EngineSpace:
             for pack in self._packs
             for template in pack.templates[:1]
         ]
-        numbers: dict[Hashable, int] = {}
+        known: list[dict[Variant, Hashable]] = []  # for each family, what each of those needs
         families = []
         for place, problem in enumerate(self.bound):
-            probes = [variant for variant in firsts if self._applies_to(variant)[place]]
-            programs = [lower(self.engine, variant, problem, self.target) for variant in probes]
-            requests = tuple(step.request for program in programs for step in program.steps)
-            families.append(numbers.setdefault(requests, len(numbers)))
+            needs = {
+                variant: tuple(
+                    step.request for step in lower(self.engine, variant, problem, self.target).steps
+                )
+                for variant in firsts
+                if self._applies_to(variant)[place]
+            }
+            number = next((at for at, other in enumerate(known) if _agree(needs, other)), len(known))
+            if number == len(known):
+                known.append({})
+            known[number].update(needs)
+            families.append(number)
         return families
 
     def listed(self) -> Sequence[Metadata] | None:
@@ -97,3 +105,9 @@ class EngineSpace:
             (result,) = evaluate_columns([self._criteria], {**self._context, **self._columns, **variant.env})
             self._applies[variant] = as_mask(result, len(self.problems))
         return self._applies[variant]
+
+
+def _agree(needs: Mapping[Variant, Hashable], others: Mapping[Variant, Hashable]) -> bool:
+    """A variant that applies to only one of two problems does not set them apart."""
+    shared = needs.keys() & others.keys()
+    return all(needs[variant] == others[variant] for variant in shared) if shared else needs == others
