@@ -1,5 +1,7 @@
 """A kernel in the user's own process, which Triton compiles: its keys, and a short way to launch it."""
 
+import copy
+import sys
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -23,6 +25,9 @@ __all__ = ["Autotuner", "Bind", "Direct", "LiveKernel", "is_refusal"]
 Bind: TypeAlias = Callable[..., tuple[Hashable, list[Any]]]
 # Takes those values and the grid. Gives the compiled kernel, or None if only Triton's own path will do.
 Direct: TypeAlias = Callable[[list[Any], Any], Any]
+
+_MOST_INTEGERS = 256
+_PER_LAUNCH = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
 
 
 class LiveKernel:
@@ -52,15 +57,15 @@ class LiveKernel:
         The function is generated, since a loop over the parameters would take longer than the launch. Its
         text holds only their names, which Python has already accepted as such.
         """
+        backend = BaseBackend if self.interpreted else make_backend(driver.active.get_current_target())
         scope = {
-            "_kp_device": int if self.interpreted else driver.active.get_current_device,
-            "_kp_backend": BaseBackend
-            if self.interpreted
-            else make_backend(driver.active.get_current_target()),
+            "_kp_device": int if self.interpreted else _device_reader(),
+            "_kp_backend": backend,
             "_kp_kind": native_specialize_impl,
             "_kp_size": _size,
             "_kp_value": _value,
             "_kp_type": type,
+            "_kp_int": int,
             "_kp_text": str,
         }
         header, parts = [], ["_kp_device()", "_kp_text(_kp_options) if _kp_options else None"]
@@ -72,12 +77,25 @@ class LiveKernel:
                 parts += [name, f"_kp_type({name})"]  # Python holds that True == 1 == 1.0
                 continue
             flags = (param.is_const, not param.do_not_specialize, not param.do_not_specialize_on_alignment)
-            parts.append(f"_kp_kind(_kp_backend, {name}, {', '.join(map(str, flags))})")
+            kind = f"_kp_kind(_kp_backend, {name}, {', '.join(map(str, flags))})"
             if name in exact or sizes:
-                parts.append(f"{'_kp_value' if name in exact else '_kp_size'}({name})")
+                integer, other = name, f"({kind}, {'_kp_value' if name in exact else '_kp_size'}({name}))"
+            else:
+                scope[f"_kp_kinds_{place}"] = _IntegerKinds(backend, flags)
+                integer, other = f"_kp_kinds_{place}[{name}]", kind
+            parts.append(f"{integer} if _kp_type({name}) is _kp_int else None if {name} is None else {other}")
         taken, key, values = map(", ".join, ([*header, "**_kp_options"], parts, self.names))
         bind: Bind = eval(f"lambda {taken}: (({key}), [{values}])", scope)
         return bind
+
+    @cached_property
+    def _by_name(self) -> Callable[[list[Any]], dict[str, Any]]:
+        """`dict(zip(names, values))`, in half the time."""
+        scope: dict[str, Any] = {"blank": dict.fromkeys(self.names).copy}
+        targets = ", ".join(f"named[{name!r}]" for name in self.names)
+        exec(f"def by_name(values): named = blank(); [{targets}] = values; return named", scope)
+        by_name: Callable[[list[Any]], dict[str, Any]] = scope["by_name"]
+        return by_name
 
     def direct(self, compiled: Any, config: Mapping[str, Any]) -> Direct | None:
         """A launch of what Triton has just compiled and run, for calls with the same key and config."""
@@ -88,11 +106,11 @@ class LiveKernel:
             or not hasattr(compiled, "function")
         ):
             return None
-        names, runtime, debug = self.names, knobs.runtime, knobs.runtime.debug
+        names, by_name, runtime, debug = self.names, self._by_name, knobs.runtime, knobs.runtime.debug
         compilation, instrumentation = knobs.compilation, knobs.compilation.instrumentation_mode
         own = [(place, config[name]) for place, name in enumerate(names) if name in config]
         watched = [(scope, name, scope[name]) for (name, _), (_, scope) in jit.used_global_vals.items()]
-        run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+        run, fixed, packs = _entry(compiled)
         stream, device = driver.active.get_current_stream, self.device_index()
 
         def launch(values: list[Any], grid: Any) -> Any:
@@ -112,13 +130,52 @@ class LiveKernel:
             for place, value in own:
                 values[place] = value
             if callable(grid):
-                grid = grid(dict(zip(names, values)))  # noqa: B905 (`strict` takes time)
+                grid = grid(by_name(values))
             axes = len(grid)
             y, z = grid[1] if axes > 1 else 1, grid[2] if axes > 2 else 1
-            run(grid[0], y, z, stream(device), function, metadata, None, None, None, *values)
+            if packs:
+                run(grid[0], y, z, stream(device), *fixed, tuple(values))
+            else:
+                run(grid[0], y, z, stream(device), *fixed, *values)
             return compiled
 
         return launch
+
+
+class _IntegerKinds(dict[int, str]):
+    """How Triton specialises each recent value of a parameter. A look-up is faster than asking it."""
+
+    def __init__(self, backend: Any, flags: tuple[bool, bool, bool]) -> None:
+        self._backend, self._flags = backend, flags
+
+    def __missing__(self, value: int) -> str:
+        if len(self) >= _MOST_INTEGERS:
+            self.clear()
+        kind = self[value] = sys.intern(repr(native_specialize_impl(self._backend, value, *self._flags)))
+        return kind
+
+
+def _entry(compiled: Any) -> tuple[Callable[..., object], tuple[Any, ...], bool]:
+    """What to call, what it takes after the grid and stream, and whether the values then go as one tuple.
+
+    With no scratch memory to allocate, NVIDIA's launcher only rearranges its arguments for a C function.
+    How it does differs between releases, so a copy of it is watched once.
+    """
+    run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    if type(run).__name__ == "CudaLauncher" and not any(getattr(run, name, 0) for name in _PER_LAUNCH):
+        probe, value = copy.copy(run), object()
+        seen: list[Any] = []
+        probe.launch = lambda *args: seen.extend(args)
+        probe(2, 3, 5, 7, *fixed, value)
+        if seen[:4] == [2, 3, 5, 7] and seen[-1] in (value, (value,)):
+            return run.launch, tuple(seen[4:-1]), seen[-1] is not value
+    return run, fixed, False
+
+
+def _device_reader() -> Callable[[], int]:
+    """Torch's public one first checks that CUDA is initialised, as it is by now."""
+    read: Callable[[], int] = driver.active.get_current_device
+    return getattr(torch._C, "_cuda_getDevice", read) if read is torch.cuda.current_device else read
 
 
 def is_refusal(error: BaseException, *, on_copies: bool) -> bool:

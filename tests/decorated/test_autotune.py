@@ -321,19 +321,36 @@ def test_predicting_allocates_nothing(device, monkeypatch):
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
 
 
+@triton.jit
+def add_step(STEP: tl.constexpr, x, n, BLOCK: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + offsets, tl.load(x + offsets, offsets < n) + STEP, offsets < n)
+
+
+def last_two(configs, args, **kwargs):
+    return configs[1:]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_bare_kernel_is_right_under_torch_compile(device, dynamic):
-    kernel = kp.template(key=["n"], enum={"BLOCK": [16, 64]})(add_one)
+def test_a_bare_kernel_runs_once_under_torch_compile(device, dynamic):
+    plain = kp.template(key=["n"], enum={"BLOCK": [16, 64]})(add_one)
+    pruned = kp.autotune(CONFIGS, key=["n"], prune_configs_by={"early_config_prune": last_two})(add_one)
+    named = kp.autotune(CONFIGS[:2], key=["n"], reset_to_zero=["out"], restore_value=["x"])(total)
+    shifted = kp.autotune(CONFIGS[:2], key=["n"])(add_step)
 
     @torch.compile(fullgraph=True, dynamic=dynamic)
-    def plus_one(x):
-        x = x.clone()
-        kernel[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, x.numel())
-        return x
+    def count(x, out):
+        plain[grid](x, x.numel())
+        y = 2 * x
+        pruned[grid](y, y.numel())
+        shifted[grid](4, y, y.numel())
+        named[grid](y, out, y.numel())
+        return y
 
     for n in (100, 300):
-        assert plus_one(torch.zeros(n, device=device)).eq(1).all()
+        x, out = torch.zeros(n, device=device), torch.full((1,), 5.0, device=device)
+        assert (count(x, out).tolist(), x.tolist(), float(out)) == ([7] * n, [1] * n, 5 + 7 * n)
 
 
 def test_batch_invariance_holds_what_is_declared_or_else_everything(measurements, device, monkeypatch):
@@ -388,6 +405,15 @@ def test_editing_the_configs_takes_effect(device):
     assert told(kernel, device) == 16
     kernel.configs[:] = CONFIGS[2:]
     assert told(kernel, device) == 64
+
+
+def test_a_models_folder_beside_the_source_is_left_alone(recwarn):
+    from kernelpick.packs.gemm.kernels import gemm
+
+    kernel = kp.template(key=["m"], enum={"BLOCK_M": [16, 32]})(gemm)
+    assert (kernel._runner.space.spec.folder / "models" / "sm_90").is_dir()
+    kernel.pick(m=8, target="h100")
+    assert not [each for each in recwarn if each.category is kp.KernelpickWarning]
 
 
 def test_a_constexpr_with_a_shape_is_no_tensor():

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
+from kernelpick.decorated import inductor
 from kernelpick.decorated.call import Call
 from kernelpick.decorated.chooser import only
 from kernelpick.decorated.live import Live, kind_of, live_of
@@ -37,12 +38,23 @@ class Kernel(Autotuner):  # type: ignore[misc]
         self._template, self._runner = space, Runner(self, space)
         self._pinned: dict[Variant | str, Pinned] = {}
         self._predictors: dict[Target, Predictor] = {}
+        inductor.adopt(self.base_fn)
+
+    @property
+    def fn(self) -> Any:
+        """Whatever traces a launch reads this first, which gives notice that Inductor may follow."""
+        inductor.protect_arguments()
+        return self._fn
+
+    @fn.setter
+    def fn(self, fn: Any) -> None:
+        self._fn = fn
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         return self._runner.run(*args, **kwargs)
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        return partial(self._runner.run, grid=grid)
+        return partial(self._runner.on_grid, grid)
 
     @property
     def best_config(self) -> Any:
@@ -91,7 +103,7 @@ class Pinned:
         self._runner = runner
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        return partial(self._runner.run, grid=grid)
+        return partial(self._runner.on_grid, grid)
 
 
 class HostKernel:
@@ -113,7 +125,7 @@ class HostKernel:
 
     def _launch(self, runner: Runner, /, *args: Any, **kwargs: Any) -> None:
         args, kwargs = self._kernel.fn.plain(args, kwargs)
-        runner.run(*args, grid=None, **kwargs)
+        runner.on_grid(None, *args, **kwargs)
 
 
 def autotune(

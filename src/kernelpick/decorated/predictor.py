@@ -1,5 +1,6 @@
 """Ranking a decorated kernel's variants without running any."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +12,7 @@ from kernelpick.heuristics.selector import Selector, Wishes
 from kernelpick.heuristics.shortlisted import Shortlisted
 from kernelpick.jit.backend import context_of
 from kernelpick.jit.device import INTERPRETER
-from kernelpick.models import load_models
+from kernelpick.models import installed_path, load_models
 from kernelpick.variants.expr import Op, Value, op
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
@@ -22,9 +23,11 @@ class Predictor:
     def __init__(self, space: Space, key: Sequence[str], target: Target, *, interpreted: bool) -> None:
         self._key, self.invariant = key, settings.switch("KERNELPICK_BATCH_INVARIANT")
         self._space, self._target, self._context = space, target, context_of(target)
+        # Only `tune` makes these. A `models` folder beside the source is someone else's.
+        installed = installed_path(space.spec, target.arch)
         self.models = [
             each
-            for each in load_models(space.spec, target)
+            for each in load_models(space.spec, target, list(filter(os.path.exists, [installed])))
             if interpreted or each.model.origin.get("device") != INTERPRETER
         ]
         self._selectors: dict[object, Selector] = {}

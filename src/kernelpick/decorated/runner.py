@@ -53,15 +53,19 @@ class Runner:
         return self._space
 
     def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
-        if self._configs is not None and self._autotuner.configs != self._configs:
-            self._reset()
-        if self._bind is None or warmup:
-            return self._first(Call(self.live.names, args, kwargs, grid), warmup)
+        """As Triton's `run`."""
+        if warmup:
+            return self._first(Call(self.live.names, args, kwargs, grid), warmup=True)
+        return self.on_grid(grid, *args, **kwargs)
+
+    def on_grid(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._bind is None or (self._configs is not None and self._autotuner.configs != self._configs):
+            return self._first(Call(self.live.names, args, kwargs, grid), warmup=False)
         try:
             key, values = self._bind(*args, **kwargs)
             choice, direct = self._known[key]
         except (KeyError, TypeError):  # Triton words the error, if the arguments are at fault
-            return self._first(Call(self.live.names, args, kwargs, grid), warmup)
+            return self._first(Call(self.live.names, args, kwargs, grid), warmup=False)
         self._chosen.config = self._latest = choice.config
         if direct is None or (compiled := direct(values, grid)) is None:
             return self.launch(Call(self.live.names, args, kwargs, grid), choice)
@@ -98,6 +102,8 @@ class Runner:
         self._rewritten: dict[tuple[Any, ...], Space] = {}
 
     def _first(self, call: Call, warmup: bool) -> Any:
+        if self._configs is not None and self._autotuner.configs != self._configs:
+            self._reset()
         with guarding_triton():  # even asking for the device may make Triton build its driver's module
             return self._decide(call, warmup)
 
