@@ -2,13 +2,14 @@
 
 python benchmarks/decorators.py launch                  # the host's time for a warm launch
 kernelpick tune -- python benchmarks/decorators.py train
-python benchmarks/decorators.py unseen                  # 100 new shapes, against triton.autotune
+python benchmarks/decorators.py unseen [FILE.csv]       # 100 new shapes, against triton.autotune
 """
 
 import csv
 import itertools
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -17,6 +18,7 @@ import torch
 import triton
 from gemm import TUTORIAL
 from latency import each_us
+from precompile import in_parallel
 
 import kernelpick as kp
 from kernelpick.jit.device import current_device
@@ -35,10 +37,16 @@ def decorated(decorator):
     return decorator(CONFIGS, key=["m", "n", "k"])(kernels.gemm)
 
 
-def arguments(m, n, k):
-    x, weight, out = (
-        torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in [(m, k), (n, k), (m, n)]
-    )
+def normal(shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def dtype_only(shape):
+    return torch.bfloat16
+
+
+def arguments(m, n, k, make=normal):
+    x, weight, out = map(make, [(m, k), (n, k), (m, n)])
     return x, weight, None, out, m, n, k, k, 1, k, 1, None, n, 1
 
 
@@ -69,33 +77,68 @@ def is_plain(m, n, k):
     return n % 16 == k % 16 == 0 and max(m * k, n * k, m * n) < 2**30
 
 
+def compile_for(shapes):
+    """Every binary that these shapes need, compiled and loaded. Both autotuners then share them."""
+
+    def binaries():
+        return {
+            kernels.gemm.warmup(
+                *arguments(*shape, make=dtype_only), grid=grid, **FLAGS, **config.all_kwargs()
+            )
+            for shape in shapes
+            for config in CONFIGS
+        }
+
+    with in_parallel():
+        binaries()
+    for binary in binaries():
+        with suppress(triton.OutOfResources):
+            binary[1, 1, 1]  # loads it
+
+
 def train():
-    kernel = decorated(kp.autotune)
-    shapes = ((each["m"], each["n"], each["k"]) for each in host.problems(0))
-    for shape in itertools.islice((shape for shape in shapes if is_plain(*shape)), TRAINING):
+    drawn = ((each["m"], each["n"], each["k"]) for each in host.problems(0))
+    shapes = list(itertools.islice((shape for shape in drawn if is_plain(*shape)), TRAINING))
+    kernel, start = decorated(kp.autotune), time.perf_counter()
+    compile_for(shapes)
+    print(f"compiled after {time.perf_counter() - start:.0f} s", flush=True)
+    for shape in shapes:
         kernel[grid](*arguments(*shape), **FLAGS)
+    print(f"{len(shapes)} shapes timed after {time.perf_counter() - start:.0f} s")
 
 
-def unseen():
+def first_calls(kernel, workload):
+    """The config that each call got, and the seconds that it took."""
+    for args in workload:
+        start = time.perf_counter()
+        kernel[grid](*args, **FLAGS)
+        torch.cuda.synchronize()
+        yield kernel.best_config, time.perf_counter() - start
+
+
+def unseen(table="unseen.csv"):
+    if not decorated(kp.autotune)._runner.chooser().predictor.models:
+        sys.exit("there is no model yet; run the `train` command under `kernelpick tune`")
     with (Path(__file__).parent / "data" / "gemm_unseen.csv").open() as file:
         shapes = [tuple(int(row[name]) for name in "mnk") for row in csv.DictReader(file)]
-    workload = [arguments(*shape) for shape in [shape for shape in shapes if is_plain(*shape)][:UNSEEN]]
-    decorated(triton.autotune)[grid](*arguments(16, 16, 64), **FLAGS)  # compiles every binary, for both
-    ours, theirs, seconds = decorated(kp.autotune), decorated(triton.autotune), []
-    if not ours._runner.chooser().predictor.models:
-        sys.exit("there is no model yet; run the `train` command under `kernelpick tune`")
-    for kernel in (ours, theirs):
-        start = time.perf_counter()
-        for args in workload:
-            kernel[grid](*args, **FLAGS)
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    timer, ratios = Timer(current_device()), []
-    for args in workload:
-        calls = [partial(kernel[grid], *args, **FLAGS) for kernel in (ours, theirs)]
-        our_us, their_us = map(median, timer.sample(calls, [21, 21]))
-        ratios.append(their_us / our_us)
-    print(f"{len(workload)} shapes: {seconds[0]:.2f} s against {seconds[1]:.1f} s")
+    shapes = [shape for shape in shapes if is_plain(*shape)][:UNSEEN]
+    compile_for(shapes)
+    workload = [arguments(*shape) for shape in shapes]
+    sides = {"kernelpick": decorated(kp.autotune), "triton": decorated(triton.autotune)}
+    timer, firsts, ratios = Timer(current_device()), [], []
+    torch.cuda.synchronize()
+    with Path(table).open("w", newline="", buffering=1) as file:
+        for name, kernel in sides.items():
+            firsts.append(list(first_calls(kernel, workload)))
+            print(f"{name}: {len(shapes)} shapes in {sum(s for _, s in firsts[-1]):.2f} s", flush=True)
+        out = csv.writer(file)
+        out.writerow([*"mnk", *(f"{name}_{what}" for name in sides for what in ("config", "first_s", "us"))])
+        for shape, args, ours, theirs in zip(shapes, workload, *firsts, strict=True):
+            # Both go the same way, so that neither side's time on the host can count.
+            calls = [partial(kernels.gemm[grid], *args, **FLAGS, **c.all_kwargs()) for c, _ in (ours, theirs)]
+            our_us, their_us = map(median, timer.sample(calls, [21, 21]))
+            out.writerow([*shape, *ours, our_us, *theirs, their_us])
+            ratios.append(their_us / our_us)
     print(
         f"the kernels' speed over triton.autotune's: {geometric_mean(ratios):.3f}, at worst {min(ratios):.3f}"
     )
@@ -103,6 +146,6 @@ def unseen():
 
 if __name__ == "__main__":
     commands = {command.__name__: command for command in (launch, train, unseen)}
-    if len(sys.argv) != 2 or sys.argv[1] not in commands:
+    if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)
-    commands[sys.argv[1]]()
+    commands[sys.argv[1]](*sys.argv[2:])

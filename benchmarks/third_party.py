@@ -1,27 +1,36 @@
 """Unmodified liger-kernel and fla-core with and without kernelpick. Needs a GPU and both packages.
 
 `same` compares results, forward and backward. `speed` compares tuned picks with `triton.autotune`'s.
+This process is Triton's side, and compiles for both. One child runs under kernelpick, and does as it is told.
 """
 
 import argparse
 import gc
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from statistics import geometric_mean, median
 
 import torch
+import triton.testing
+from precompile import in_parallel
 from triton.runtime.autotuner import Autotuner
-from triton.testing import do_bench
 
+import kernelpick as kp
+from kernelpick.jit.device import current_device
+from kernelpick.jit.timing import Timer
+
+START = time.monotonic()
 TOLERANCE = 0.01  # in relative L2 norm. Configs sum in different orders, and bf16 keeps 8 bits.
-CORES = len(os.sched_getaffinity(0))
+BENCH_MS = {"warmup": 2, "rep": 10}  # for each config, on both sides. Triton's 25 and 100 would take minutes.
 WIDTHS = {"dyt": (2048, 8192), "l2norm": (128, 512), "swiglu": (2048, 8192)}
 TUNED_ROWS, UNSEEN_ROWS = (256, 1024, 2048, 4096, 16384, 32768), (640, 6144, 24576)
 
@@ -111,120 +120,189 @@ def forwards(rows):
             yield (name, *shape), partial(function, *inputs)
 
 
-def compile_share(command, share):
-    """Triton compiles a kernel's configs one by one, so each core first puts a share of them in its cache."""
-    prune = Autotuner.prune_configs
-
-    def own_configs(self, kwargs):
-        configs = list(prune(self, kwargs))
-        return configs[int(share) % len(configs) :: CORES]
-
-    def run_once(self, call, quantiles):
-        call()
-        return [1.0] * len(quantiles)
-
-    Autotuner.prune_configs, Autotuner.do_bench = own_configs, run_once
-    if command == "same":
-        calls = [partial(both_ways, name) for name in OPERATIONS]
-    else:
-        calls = [call for _, call in forwards(TUNED_ROWS[:1])]
-    for call in calls:
-        try:
-            call()
-        except Exception:  # no config of this share fits, or else the real run will fail too, and say why
-            continue
+def say(text):
+    print(f"[{time.monotonic() - START:3.0f} s] {text}", flush=True)
 
 
-def save_results(name, file):
-    trials, bench = [], Autotuner._bench
-    Autotuner._bench = lambda *args, **kwargs: trials.append(1) or bench(*args, **kwargs)
+def autotuners():
+    return [each for each in gc.get_objects() if issubclass(type(each), Autotuner)]
+
+
+def compile_before_tuning():
+    """The list that it gives holds the autotuner that last tuned, and that launch's arguments."""
+    prune, latest = Autotuner.prune_configs, []
+
+    def compiled(self, kwargs):
+        configs = prune(self, kwargs)
+        latest[:] = self, {**self.nargs, **kwargs}
+        with in_parallel():
+            for config in configs:
+                arguments = {**self.nargs, **kwargs, **config.all_kwargs(), "warmup": True}
+                if config.pre_hook:
+                    config.pre_hook(arguments)
+                self.fn.run(**arguments)
+        return configs
+
+    Autotuner.prune_configs = compiled
+    return latest
+
+
+def results(name):
+    """With the config of each autotuned kernel so far, and the names of those that kernelpick chose for."""
     try:
-        torch.save({"tensors": both_ways(name), "trials": len(trials)}, file)
+        tensors = both_ways(name)
     except Exception as error:
         traceback.print_exc()
-        torch.save({"error": f"{type(error).__name__}: {error}"}, file)
+        return {"error": f"{type(error).__name__}: {error}"}
+    launched = {
+        f"{each.base_fn.__module__}:{each.base_fn.__name__}": each
+        for each in autotuners()
+        if hasattr(each, "best_config")
+    }
+    return {
+        "tensors": tensors,
+        "configs": {kernel: str(each.best_config) for kernel, each in launched.items()},
+        # Triton's table of winners would have an entry, had it tuned the kernel itself.
+        "taken": [
+            k for k, each in launched.items() if vars(each).get("_kernelpick_runner") and not each.cache
+        ],
+    }
 
 
-def call_tuned_shapes():
+def tune_shapes(_):
     for _, call in forwards(TUNED_ROWS):
         call()
+    torch.cuda.synchronize()
+    return {}
 
 
-def save_times(file, afresh):
-    times = {}
-    for case, call in forwards(UNSEEN_ROWS):
-        # These kernels' keys leave out the rows, so Triton would otherwise keep its first shape's config.
-        for each in gc.get_objects() if afresh == "afresh" else ():
-            if issubclass(type(each), Autotuner):
-                each.cache.clear()
-        times[case] = do_bench(call, return_mode="median")
-    torch.save(times, file)
+def serve(job, folder, *names):
+    """The child. It imports while the parent compiles, then answers each line of its input with a file."""
+    for name in names:
+        with suppress(Exception):  # the job will fail too, and say why
+            OPERATIONS[name]()
+    for request in map(str.strip, sys.stdin):
+        torch.save(globals()[job](request), Path(folder, "part"))
+        Path(folder, "part").rename(Path(folder, request))
 
 
-def child(function, *args, under=(), **env):
-    prefix = [sys.executable, "-m", "kernelpick", *under, "--"] if under else []
-    command = [*prefix, sys.executable, __file__, "child", function.__name__, *map(str, args)]
-    return subprocess.run(command, env=os.environ | env, check=False).returncode
+class Child(subprocess.Popen):
+    def __init__(self, under, job, folder, names):
+        own = [sys.executable, __file__, "child", job.__name__, folder, *names]
+        command = [sys.executable, "-m", "kernelpick", under, "--", *own]
+        super().__init__(command, stdin=subprocess.PIPE, bufsize=0)
+        self.folder = folder
+
+    def ask(self, request):
+        with suppress(BrokenPipeError):
+            self.stdin.write(f"{request}\n".encode())
+
+    def answer(self, request):
+        file = self.folder / request
+        while self.poll() is None and not file.exists():
+            time.sleep(0.05)
+        return torch.load(file) if file.exists() else {"error": f"it ended with status {self.returncode}"}
+
+
+def verdict(name, theirs, child, kernels):
+    """Whether they agree. `kernels` gains whether each new kernel was taken over."""
+    ours = child.answer(name)
+    runs = {"without": theirs, "with": ours}
+    if errors := [f"{side} kernelpick, {run['error']}" for side, run in runs.items() if "error" in run]:
+        say(f"{name} FAILED {'; '.join(errors)}")
+        return False
+    pairs = zip(ours["tensors"], theirs["tensors"], strict=True)
+    gaps = torch.stack([(a - b).norm() / b.norm() for a, b in pairs])
+    agrees = bool((gaps <= TOLERANCE).all())
+    new = {each: each in ours["taken"] for each in theirs["configs"] | ours["configs"] if each not in kernels}
+    kernels.update(new)
+    say(
+        f"{name} {'same' if agrees else 'DIFFERENT'}: forward {gaps[0]:.1e}, backward {gaps[1:].max():.1e}; "
+        f"{sum(new.values())} of its {len(new)} new autotuned kernels taken over"
+    )
+    for each in () if agrees else new:
+        say(f"  {each}: {theirs['configs'].get(each)} against {ours['configs'].get(each)}")
+    return agrees
 
 
 def same(folder):
-    sides = {"without": (), "with": ("run",)}
-    with ThreadPoolExecutor(CORES) as pool:
-        for name in OPERATIONS:
-            for side, under in sides.items():
-                pool.submit(child, save_results, name, folder / f"{name}.{side}", under=under)
-    agreed = 0
-    for name in OPERATIONS:
-        files = {side: folder / f"{name}.{side}" for side in sides}
-        runs = {side: torch.load(f) if f.exists() else {"error": "it crashed"} for side, f in files.items()}
-        if errors := [f"{side} kernelpick, {run['error']}" for side, run in runs.items() if "error" in run]:
-            print(f"{name:24} FAILED {'; '.join(errors)}")
-            continue
-        theirs, ours = runs.values()
-        pairs = zip(ours["tensors"], theirs["tensors"], strict=True)
-        gaps = torch.stack([(a - b).norm() / b.norm() for a, b in pairs])
-        agrees = bool((gaps <= TOLERANCE).all())
-        agreed += agrees
-        print(
-            f"{name:24} {'same' if agrees else 'DIFFERENT'}: forward {gaps[0]:.1e}, "
-            f"backward {gaps[1:].max():.1e}; Triton timed {theirs['trials']} configs, "
-            f"and {ours['trials']} under kernelpick"
+    compile_before_tuning()
+    release = tuple(map(int, triton.__version__.split("+")[0].split(".")[:3]))
+    if torch.cuda.get_device_capability()[0] == 9 and release < (3, 7, 1):
+        say(
+            f"chunk_gated_delta_rule will fail on both sides: fla refuses its backward on Hopper with Triton "
+            f"3.4 to 3.7.0, and this is {triton.__version__}. Install 3.7.1 or later."
         )
-    print(f"{agreed} of {len(OPERATIONS)} operations agree to {TOLERANCE} in relative L2 norm.")
-    return agreed != len(OPERATIONS)
+    kernels, verdicts = {}, []
+    with Child("run", results, folder, OPERATIONS) as child, ThreadPoolExecutor(1) as judge:
+        for name in OPERATIONS:
+            theirs = results(name)
+            child.ask(name)
+            verdicts.append(judge.submit(verdict, name, theirs, child, kernels))
+            say(f"{name} has run without kernelpick")
+        agreed = sum(each.result() for each in verdicts)
+        for label, wanted in [("Taken over", True), ("Left to Triton", False)]:
+            names = sorted(name for name, taken in kernels.items() if taken == wanted)
+            say("\n  ".join([f"{label}: {len(names)}", *names]))
+        say(f"{agreed} of {len(OPERATIONS)} operations agree to {TOLERANCE} in relative L2 norm.")
+    return agreed != len(OPERATIONS) or not any(kernels.values())
 
 
 def speed(folder):
-    if (
-        child(call_tuned_shapes, under=["tune"])
-        or child(save_times, folder / "theirs", "afresh")
-        or child(save_times, folder / "ours", "as is", under=["run"], KERNELPICK_MODE="predict")
-    ):
-        return 1
-    theirs, ours = (torch.load(folder / side) for side in ("theirs", "ours"))
-    for case in ours:
-        print(f"{case}: triton.autotune {1e3 * theirs[case]:.1f} us, kernelpick {1e3 * ours[case]:.1f} us")
-    for name in WIDTHS:
-        ratios = [theirs[case] / ours[case] for case in ours if case[0] == name]
-        print(f"{name}: efficiency {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}")
-    return 0
+    cases, latest = [], compile_before_tuning()
+    with Child("tune", tune_shapes, folder, WIDTHS) as child:
+        for _, call in forwards(TUNED_ROWS[:1]):
+            call()
+        tuned = [each for each in autotuners() if each.cache]
+        torch.cuda.synchronize()
+        say("compiled")
+        child.ask("shapes")
+        child.stdin.close()
+        if failure := child.answer("shapes"):
+            sys.exit(f"kernelpick tune failed: {failure['error']}")
+        say("kernelpick tune has measured, and is fitting")
+        for case, call in forwards(UNSEEN_ROWS):
+            # These kernels' keys leave out the rows, so Triton would otherwise keep its first shape's config.
+            for each in tuned:
+                each.cache.clear()
+            call()
+            cases.append((case, call, *latest, latest[0].best_config))
+        say("triton.autotune has tuned")
+    os.environ["KERNELPICK_MODE"] = "predict"
+    kp.patch_triton()
+    timer, ratios = Timer(current_device()), {name: [] for name in WIDTHS}
+    for case, call, kernel, arguments, their_config in cases:
+        kernel.cache.clear()
+        call()
+        configs = [their_config, kernel.best_config]
+        # Bare launches, so that neither side's time on the host can count.
+        calls = [partial(kernel.fn.run, **arguments, **config.all_kwargs()) for config in configs]
+        if not kernel._kernelpick_runner.chooser().predictor.models:
+            say(f"{case[0]} has NO MODEL, so this is the prior's pick")
+        theirs, ours = map(median, timer.sample(calls, [41, 41]))
+        ratios[case[0]].append(theirs / ours)
+        say(
+            f"{case}: triton.autotune {theirs:.1f} us ({configs[0]}), kernelpick {ours:.1f} us ({configs[1]})"
+        )
+    for name, own in ratios.items():
+        say(f"{name}: efficiency {geometric_mean(own):.3f}, worst {min(own):.3f}")
+    return child.returncode
 
 
 def main():
+    triton.testing.do_bench = partial(triton.testing.do_bench, **BENCH_MS)
     if sys.argv[1:2] == ["child"]:
-        return globals()[sys.argv[2]](*sys.argv[3:])
+        return serve(*sys.argv[2:])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=["same", "speed"])
     command = parser.parse_args().command
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
-    print(torch.cuda.get_device_name(), flush=True)
+    say(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
     with tempfile.TemporaryDirectory() as folder:
         # Nothing that an earlier run chose may be reused. Binaries may.
-        os.environ.update(KERNELPICK_CACHE_DIR=folder, KERNELPICK_MODEL_DIR=f"{folder}/models")
-        os.environ.update(FLA_CACHE_RESULTS="0", TRITON_CACHE_AUTOTUNING="0", OMP_NUM_THREADS="1")
-        with ThreadPoolExecutor(CORES) as pool:
-            list(pool.map(partial(child, compile_share, command), range(CORES)))
+        os.environ.update(KERNELPICK_CACHE_DIR=f"{folder}/cache", KERNELPICK_MODEL_DIR=f"{folder}/models")
+        os.environ.update(FLA_CACHE_RESULTS="0", TRITON_CACHE_AUTOTUNING="0")
         return int({"same": same, "speed": speed}[command](Path(folder)))
 
 
