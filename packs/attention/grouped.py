@@ -13,6 +13,12 @@ from .softmax import NO_PEAK, no_keys, seen_by, share, steps_between, weigh, wid
 SCANNED = tl.constexpr(128)  # sequences at a time
 
 
+@triton.constexpr_function
+def _overlaps(early: bool) -> bool:
+    """Whether `combine` is launched while `attend` runs, as sm_90 allows and the interpreter does not."""
+    return early and not triton.knobs.runtime.interpret
+
+
 @triton.jit
 def _find_tile(
     tile: tl.tensor,
@@ -101,7 +107,10 @@ def attend(
     BLOCK_D: tl.constexpr,
     POSITIVE: tl.constexpr,
     WIDE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    if _overlaps(EARLY):
+        tl.extra.cuda.gdc_launch_dependents()
     # A sequence's tiles run from the last, which sees most keys.
     kv_head, tile = widened(tl.program_id(0) % kv_heads, WIDE), tl.program_id(0) // kv_heads
     if cu_seqlens_q is None:
@@ -203,6 +212,7 @@ def combine(
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
     WIDE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Averages the splits for a stretch of some rows. They are loaded together, to wait for memory once."""
     rows = widened(tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), WIDE)[:, None]
@@ -210,6 +220,8 @@ def combine(
     split = widened(tl.arange(0, BLOCK_S), WIDE)[:, None, None]
     stored, inside = split * count + rows[None], (rows < count) & (depth < head_size)
     used = (split < splits) & inside[None]
+    if _overlaps(EARLY):
+        tl.extra.cuda.gdc_wait()  # until the splits are written; no memory may be touched before this
     mass = tl.load(masses + stored, (split < splits) & (rows < count)[None], other=NO_PEAK)
     results = tl.load(partial + stored * partial_stride_row + depth[None], used, other=0.0)
     peak = tl.max(mass, 0)

@@ -10,6 +10,12 @@ import triton.language as tl
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
+@triton.constexpr_function
+def _overlaps(early: bool) -> bool:
+    """Whether `combine` is launched while `attend` runs, as sm_90 allows and the interpreter does not."""
+    return early and not triton.knobs.runtime.interpret
+
+
 @triton.jit
 def _page(
     table: tl.tensor, start: tl.tensor, end: tl.tensor, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr
@@ -53,6 +59,7 @@ def attend(
     BLOCK_N: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     HOLDS_Q: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """A block of heads over one split of one sequence. Each sequence is divided by its own length.
 
@@ -61,6 +68,8 @@ def attend(
     Hopper's matrix instruction needs 64 rows. TRANSPOSED puts the tokens on that side, so that fewer heads
     can use it. Without HOLDS_Q the queries are read again at each step, for GPUs that would spill them.
     """
+    if _overlaps(EARLY):
+        tl.extra.cuda.gdc_launch_dependents()
     tl.static_assert(HOLDS_Q or not TRANSPOSED)
     HEAD_AXIS: tl.constexpr = 1 if TRANSPOSED else 0
     OTHER_AXIS: tl.constexpr = 1 - HEAD_AXIS
@@ -141,12 +150,15 @@ def combine(
     LATENT: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
     BLOCK_LATENT: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Weighs the splits of a stretch of one head."""
     sequence, head = (tl.program_id(0) // heads).to(tl.int64), (tl.program_id(0) % heads).to(tl.int64)
     latent = tl.program_id(1) * BLOCK_LATENT + tl.arange(0, BLOCK_LATENT)
     split = tl.arange(0, BLOCK_SPLITS)[:, None]
     part = (sequence * splits + split) * heads + head
+    if _overlaps(EARLY):
+        tl.extra.cuda.gdc_wait()  # until the splits are written; no memory may be touched before this
     logs = tl.load(log_sums + part, split < splits, other=float("-inf"))
     results = tl.load(partial + part * LATENT + latent[None, :], split < splits)
     # A split with no tokens wrote no result, and a sequence may have nothing but such splits.

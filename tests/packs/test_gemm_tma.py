@@ -1,20 +1,15 @@
 """The GEMM engine's TMA packs. Launches run on an sm_90 GPU, or else in Triton's interpreter."""
 
-import re
-import subprocess
 from dataclasses import replace
 
 import pytest
 import torch
-import triton
 from torch.nn import functional
 
 import kernelpick as kp
 from kernelpick.building import load_program
-from kernelpick.heuristics.selector import Wishes
 from kernelpick.jit.device import device_of
 from kernelpick.jit.program import lower
-from kernelpick.variants.target import find_target
 
 GEMM = kp.engine("gemm")
 PACKS = ("gemm_tma", "gemm_persistent")
@@ -144,35 +139,3 @@ def test_sizes_that_tma_cannot_address_are_refused(pack, sizes, rule):
 def test_batch_invariance_never_holds_a_kernel_that_some_layout_rules_out(pack):
     with pytest.raises(kp.NoVariantError, match="for every batch size"):
         GEMM.pick(m=8, n=64, k=64, dtype="bf16", target="h100", knobs={"pack": pack}, batch_invariant=True)
-
-
-def compiled(wanted, folder, m=300):
-    """Each launch's binary and its machine code."""
-    problem = GEMM._spec.signature.problem({"m": m, "n": 4096, "k": 4096, "dtype": "bf16", "bias": True})
-    build = GEMM._build(problem, find_target("h100"), Wishes(knobs=wanted))
-    assert not build.passed_over
-    for each in build.binaries:
-        (folder / "cubin").write_bytes(each.binary.code)
-        command = [triton.knobs.nvidia.nvdisasm.path, "-c", folder / "cubin"]
-        yield each.binary, subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-
-@pytest.mark.parametrize("wanted", [knobs("gemm_persistent", 128, 192), knobs("gemm_tma", 192, 128, 2)])
-def test_matrix_instructions_overlap_each_other_and_the_loads(wanted, tmp_path):
-    binary, code = next(compiled(wanted, tmp_path))
-    assert not binary.spills
-    assert code[: code.index("HGMMA")].count("UTMALDG") >= 3 * 3  # three steps ahead
-    # All eight of a step are issued before a wait, which leaves both of its groups running.
-    assert re.findall(r"HGMMA|gsb0, 0x\d", code)[:9] == [*["HGMMA"] * 8, "gsb0, 0x2"]
-
-
-def test_the_early_sum_waits_for_the_splits_before_it_reads(tmp_path):
-    (_, split), (_, total) = compiled(knobs("gemm_tma", 192, 128, 2), tmp_path)
-    assert "PREEXIT" in split
-    assert re.findall(r"ACQBULK|LDG|STG", total)[:2] == ["ACQBULK", "LDG"]
-
-
-def test_the_early_tail_ends_after_the_other_tiles(tmp_path):
-    (_, waves), (_, tail) = compiled({"pack": "gemm_persistent", "tail": True}, tmp_path, m=1280)
-    assert "PREEXIT" in waves
-    assert re.findall(r"ACQBULK|HGMMA|STG", tail)[-1] == "ACQBULK"

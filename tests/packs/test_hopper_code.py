@@ -1,0 +1,60 @@
+"""What the packs rely on in their machine code for sm_90."""
+
+import re
+import subprocess
+
+import pytest
+import triton
+
+import kernelpick as kp
+from kernelpick.heuristics.selector import Wishes
+from kernelpick.variants.target import find_target
+
+GEMM = {"m": 1280, "n": 4096, "k": 4096, "bias": True}
+SPLIT = {"pack": "gemm_tma", "block_m": 192, "block_n": 128, "split_k": 2}
+DECODE = {"batch": 1, "heads": 16, "seqlen_k": 4096}
+
+
+@pytest.fixture
+def compiled(tmp_path):
+    def launches(name, values, knobs):
+        """Each launch's binary and its machine code."""
+        engine = kp.engine(name)
+        problem = engine._spec.signature.problem(values | {"dtype": "bf16"})
+        build = engine._build(problem, find_target("h100"), Wishes(knobs=knobs))
+        assert not build.passed_over
+        for each in build.binaries:
+            (tmp_path / "cubin").write_bytes(each.binary.code)
+            command = [triton.knobs.nvidia.nvdisasm.path, "-c", tmp_path / "cubin"]
+            yield each.binary, subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    return launches
+
+
+@pytest.mark.parametrize("knobs", [{"pack": "gemm_persistent", "block_m": 128, "block_n": 192}, SPLIT])
+def test_matrix_instructions_overlap_each_other_and_the_loads(compiled, knobs):
+    binary, code = next(compiled("gemm", GEMM | {"m": 300}, knobs))
+    assert not binary.spills
+    assert code[: code.index("HGMMA")].count("UTMALDG") >= 3 * 3  # three steps ahead
+    # All eight of a step are issued before a wait, which leaves both of its groups running.
+    assert re.findall(r"HGMMA|gsb0, 0x\d", code)[:9] == [*["HGMMA"] * 8, "gsb0, 0x2"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "values", "knobs"),
+    [
+        ("gemm", GEMM | {"m": 300}, SPLIT),
+        ("attention", DECODE | {"kv_heads": 2, "seqlen_q": 1, "head_size": 64}, {"pack": "attention_3d"}),
+        ("mla_decode", DECODE, {}),
+    ],
+)
+def test_an_early_reduction_waits_for_the_splits_before_it_reads(compiled, engine, values, knobs):
+    (_, splits), (_, reduction) = compiled(engine, values, knobs)
+    assert "PREEXIT" in splits
+    assert re.findall(r"ACQBULK|LDG|STG", reduction)[:2] == ["ACQBULK", "LDG"]
+
+
+def test_the_early_tail_ends_after_the_other_tiles(compiled):
+    (_, waves), (_, tail) = compiled("gemm", GEMM, {"pack": "gemm_persistent", "tail": True})
+    assert "PREEXIT" in waves
+    assert re.findall(r"ACQBULK|HGMMA|STG", tail)[-1] == "ACQBULK"
