@@ -16,7 +16,7 @@ from statistics import median
 
 import torch
 import triton
-from leaders import HEADING, leaders_of, ratio_line
+from leaders import HEADING, leaders_of, ratio_line, timed
 
 import kernelpick as kp
 from kernelpick.heuristics.selector import Selector
@@ -32,8 +32,7 @@ from kernelpick.tuning.checking import Expected
 from kernelpick.tuning.folder import RunFolder
 from kernelpick.tuning.host import Host
 
-LEADERS = 8
-SAMPLES = 21
+LEADERS = 12
 REAL = 80  # of the list's first shapes are layers of real models
 REGIMES = [(1, 16), (17, 128), (129, 1024), (1025, 8192)]
 
@@ -102,7 +101,7 @@ def measure(engine, host, timer, autotune, problem, leaders, others):
     ]
     for call in calls:
         call()
-    first, second = (list(map(median, timer.sample(calls, [SAMPLES] * len(calls)))) for _ in range(2))
+    first, second = timed(timer, calls), timed(timer, calls)
     catalog = first[: len(variants)]
     return {
         **{name: problem.values[name] for name in "mnk"},

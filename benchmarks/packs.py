@@ -23,11 +23,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import torch
 from contests import PARTS
-from leaders import HEADING, leaders_of, ratio_line
+from leaders import HEADING, leaders_of, ratio_line, timed
 
 import kernelpick as kp
 from kernelpick.building import default_compiler
@@ -43,7 +42,6 @@ from kernelpick.tuning.host import Host
 
 DATA = Path(__file__).parent / "data"
 LEADERS = 4
-FEWEST_SAMPLES, MOST_SAMPLES, MICROS_A_CALL = 5, 21, 20_000
 LARGE = 250e6  # bytes of a problem's tensors, above which its bandwidth is reported
 COLUMNS = ["problem", "bytes", "call", "variant", "us", "fault"]
 
@@ -94,13 +92,6 @@ def fault_of(call, expected):
     pairs = zip(expected.values.items(), results if isinstance(results, tuple) else [results], strict=True)
     found = {name: result.reshape(wanted.shape) for (name, wanted), result in pairs}
     return expected.fault(expected.errors(found).tolist())
-
-
-def timed(timer, calls):
-    """Each call's median. Slow calls get fewer samples."""
-    rough = [micros for (micros,) in timer.sample(calls, [1] * len(calls))]
-    counts = [min(max(int(MICROS_A_CALL / max(micros, 1)), FEWEST_SAMPLES), MOST_SAMPLES) for micros in rough]
-    return [median(samples) for samples in timer.sample(calls, counts)]
 
 
 def measure(part, timer, problem, leaders):

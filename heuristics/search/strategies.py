@@ -22,7 +22,7 @@ from kernelpick.variants.errors import InputError
 SCOUTING = 0.08
 SCOUTING_ROUND = 0.03
 STEERING_ROUND = 0.15
-THINKING = 0.09  # of what is spent so far; beyond it a round keeps the ranker that it has
+REFITTING = 0.12  # of what is spent so far; beyond it a round keeps the ranker that it has
 
 MAX_RANKED = 2048  # variants; in a larger space the ranker sees only those that Optuna chose
 FIRST_PAIRS = 64  # of a random search, before the cost of a row is known
@@ -76,15 +76,14 @@ def _guided(ledger: Ledger, history: Sequence[Outcome], budget: Budget, seed: in
     if listed is not None and len(listed) <= MAX_RANKED:
         ledger.enrol(listed)
         scout.finished = True
-    thinking = 0.0
+    refitting = 0.0
     while budget.left > 0 and (ledger.open.any() or not scout.finished):
         if ledger.open.any():
             left = budget.left
-            if thinking <= THINKING * (start - left) and left > SCOUTING_ROUND * total:
+            if refitting <= REFITTING * (start - left) and left > SCOUTING_ROUND * total:
                 forecast.refit(rng)
-            wanted = steering.plan(forecast, min(STEERING_ROUND * total, left), rng)
-            thinking += left - budget.left  # a budget in rows does not move, which keeps replays repeatable
-            ledger.ask(wanted)
+            refitting += left - budget.left  # a budget in rows does not move, which keeps replays repeatable
+            ledger.ask(steering.plan(forecast, min(STEERING_ROUND * total, left), rng))
         if not scout.finished and budget.left > 0:
             ledger.ask(scout.plan(min(SCOUTING_ROUND * total, budget.left), total, rng))
 
