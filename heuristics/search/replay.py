@@ -26,6 +26,10 @@ class RowBudget:
     def binary_cost(self) -> float:
         return 0
 
+    @property
+    def visit_cost(self) -> int:
+        return 0
+
 
 class Replay:
     """A `Space` over a table. Which pairs it has is free to see; a time costs one row of `budget`.

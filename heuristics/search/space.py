@@ -86,6 +86,10 @@ class Budget(Protocol):
     def binary_cost(self) -> float:
         """What a variant's first use in a family takes of the budget, as far as is known."""
 
+    @property
+    def visit_cost(self) -> int:
+        """What a visit's inputs, reference and checks take, as a number of rows."""
+
 
 # Takes visits in order of importance, and stops when the budget is spent, so it may answer only some.
 Measure: TypeAlias = Callable[[Sequence[Visit]], Sequence[Outcome]]

@@ -10,7 +10,7 @@ from kernelpick.heuristics.search.space import Budget
 from kernelpick.heuristics.timings import Rows
 
 THRIFT = 0.6  # a problem's rows go as its cost to the minus this
-LEAST_VISIT = 14  # rows; a small budget teaches more on fewer problems than spread over all
+LEAST_VISIT = 14  # rows, beyond its own cost; a small budget teaches more on few problems than on all
 MOST_VISIT = 64  # rows; visits have a cost of their own, but a later one is planned by a better ranker
 JITTER = 0.02  # of a score, so that similar problems try different near-leaders
 WILD_SHARE = 0.2  # of rows and binaries, taken at random to show what is slow and what the ranker misses
@@ -47,7 +47,7 @@ class Steering:
         order, room = self._problems.order, self._ledger.open.sum(axis=1)
         quota = _quotas(costs, self._led, room, self._budget.left)
         each = np.ceil(quota / np.ceil(quota / MOST_VISIT))
-        sizes = np.minimum(np.maximum(each, LEAST_VISIT), room).astype(np.intp)
+        sizes = np.minimum(np.maximum(each, LEAST_VISIT + self._budget.visit_cost), room).astype(np.intp)
         order = order[room[order] > 0]
         # Where a visit is more than the quota, only the earlier problems of the spread come up for one.
         turn = (self._led[order] + sizes[order] * np.linspace(0, 1, len(order))) / quota[order]

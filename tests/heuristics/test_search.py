@@ -23,6 +23,7 @@ class Device:
 
     target = find_target("h100")
     workload = ()
+    visit_cost = 0
 
     def __init__(self, total, *, problems=30, domains=DOMAINS, families=None, binary_cost=0.0, history=()):
         self.problems = [{"size": int(size)} for size in np.geomspace(1000, 100_000, problems)]
@@ -230,6 +231,13 @@ def test_a_small_budget_goes_deep_on_some_problems():
     rows = np.bincount([outcome.problem for outcome in Device(400, problems=200).search().outcomes])
     assert np.count_nonzero(rows) < 50
     assert np.median(rows[rows > 0]) >= 14
+
+
+def test_a_visit_has_more_rows_than_it_costs_by_itself():
+    device = Device(4000, problems=500, domains={"tile": list(range(8, 48)), "warps": [1, 2, 4]})
+    device.visit_cost = 36
+    steered = [visit for visits in device.search().rounds[-3:] for visit in visits]
+    assert np.median([len(visit.variants) for visit in steered]) == 50
 
 
 def test_a_rare_family_compiles_few_variants_but_good_ones():

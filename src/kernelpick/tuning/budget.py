@@ -40,6 +40,8 @@ def _split(text: str) -> tuple[float, str]:
 class Clock:
     """A budget in seconds, which runs from the moment that it is made."""
 
+    visit_cost = 36  # on an H100, a GEMM's visit takes about 13 ms, and each of its rows 0.35 ms more
+
     def __init__(self, total: float, spent: float, compilers: int) -> None:
         self.total = total
         self._zero = time.monotonic() - spent
