@@ -33,7 +33,7 @@ def test_a_fault_ends_only_its_own_engines_turn(tmp_path, cli):
     assert (ran.code, ran.err.partition(";")[0]) == (1, "error: test:broken, toy did not pass")
     engines = json.loads(ran.out)["engines"]
     assert "must define problems()" in engines["test:broken"]["failed"]
-    assert "the template is for sm_90" in engines["test:foreign"]["packs"]["toy"]["skipped"]
+    assert engines["test:foreign"]["packs"]["toy"]["skipped"] == "it is not for sm_90"
     faults = engines["test:scale"]["packs"]["toy"]["faults"]
     assert faults and all(
         '"fault": "half"' in case and why.startswith("wrong") for case, why in faults.items()

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from kernelpick.heuristics.routing import backends_of
+from kernelpick.heuristics.routing import backends_of, packs_for
 from kernelpick.heuristics.search.space import COMPILE_ERROR, OK, REJECTING, Outcome, Visit
 from kernelpick.heuristics.selector import Selector, Wishes
 from kernelpick.jit.device import INTERPRETER, current_device
@@ -81,6 +81,9 @@ def _check(engine: Engine, problems: Sequence[Problem]) -> dict[str, Any]:
         visits: list[Visit] = []
         for pack in (pack for pack in spec.packs if pack.runs != "when_named"):
             packs[pack.name] = {"backend": ", ".join(sorted(backends_of(pack)))}
+            if pack not in packs_for(spec, rig.target.arch):
+                packs[pack.name]["skipped"] = f"it is not for {rig.target.arch}"
+                continue
             try:
                 visits += _visits(engine._selector(rig.target), pack, problems)
             except NoVariantError as error:
