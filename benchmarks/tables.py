@@ -79,12 +79,14 @@ def quality(timings: Timings, target: Target, seed: int) -> None:
 
 
 def cost(timings: Timings, target: Target, seed: int) -> None:
-    wall, cpu = time.perf_counter(), time.process_time()
+    start = time.perf_counter()
     model = fit(timings, target, seed=seed)
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+    wall = time.perf_counter() - start
+    own, worker = (
+        resource.getrusage(who).ru_maxrss / 2**10 for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    )
     products = sum(weights.size for network in model.ranker.networks for weights, _ in network)
-    print(f"fit: {wall:.0f} s ({cpu:.0f} s of processor time), {memory:.0f} MiB at the peak")
+    print(f"fit: {wall:.0f} s, with {own:.0f} MiB at the peak, and at most {worker:.0f} MiB in each worker")
     print(
         f"{len(model.ranker.features)} features, {len(model.shortlist)} x {products:,} multiply-adds a pick"
     )

@@ -1,3 +1,4 @@
+import multiprocessing
 from dataclasses import replace
 
 import numpy as np
@@ -89,6 +90,20 @@ def test_fitting_is_deterministic_and_ignores_the_order_of_rows():
     weights = [model.ranker.networks[0][0][0].tobytes() for model in (first, again, other)]
     assert weights[0] == weights[1] != weights[2]
     assert first.shortlist == again.shortlist
+
+
+def test_other_processes_train_the_same_networks_and_end(decode, model, monkeypatch):
+    def weights():
+        effort = training.QUICK._replace(networks=2, rounds=3)
+        ranker = training.train(model.ranker.features, decode, model.target, effort)
+        return np.concatenate([each.ravel() for network in ranker.networks for each, _ in network])
+
+    alone, before = weights(), multiprocessing.active_children()
+    monkeypatch.setattr(training, "WORTH_A_PROCESS", 0)
+    monkeypatch.setattr(training.loky, "cpu_count", lambda: 2)
+    monkeypatch.setattr(training, "MLPRegressor", None)  # only in this process
+    assert np.array_equal(weights(), alone)
+    assert multiprocessing.active_children() == before
 
 
 @pytest.mark.usefixtures("brief")
