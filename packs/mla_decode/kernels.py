@@ -35,6 +35,8 @@ def _rows(starts: tl.tensor, wanted: tl.tensor, first: tl.tensor, COUNT: tl.cons
 def attend(
     q: tl.tensor,
     kv_cache: tl.tensor,
+    latent_tiles: tl.tensor,
+    rotary_tiles: tl.tensor,
     block_table: tl.tensor,
     seqlens_k: tl.tensor,
     out: tl.tensor,
@@ -59,18 +61,20 @@ def attend(
     BLOCK_N: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     HOLDS_Q: tl.constexpr,
+    WGMMA: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A block of heads over one split of one sequence. Each sequence is divided by its own length.
+    """A block of heads over one split of one sequence. The splits take its blocks of tokens in turn.
 
     With `partial`, this writes the split's own result there and log2 of its softmax's sum to `log_sums`.
 
     Hopper's matrix instruction needs 64 rows. TRANSPOSED puts the tokens on that side, so that fewer heads
-    can use it. Without HOLDS_Q the queries are read again at each step, for GPUs that would spill them.
+    can use it, and WGMMA says that the products do use it. Without HOLDS_Q the queries are read again at each
+    step, for GPUs that would spill them. With `latent_tiles` and `rotary_tiles`, TMA loads the cache.
     """
     if _overlaps(EARLY):
         tl.extra.cuda.gdc_launch_dependents()
-    tl.static_assert(HOLDS_Q or not TRANSPOSED)
+    tl.static_assert(HOLDS_Q if WGMMA else not TRANSPOSED)
     HEAD_AXIS: tl.constexpr = 1 if TRANSPOSED else 0
     OTHER_AXIS: tl.constexpr = 1 - HEAD_AXIS
     # Programs that read the same tokens are neighbours, so that they share them in L2.
@@ -79,51 +83,69 @@ def attend(
     head = tl.program_id(0) % head_blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     in_heads = head < heads
     split, splits = tl.program_id(1), tl.num_programs(1)
+    first, step = split * BLOCK_N, splits * BLOCK_N
 
+    # None of these loads waits for another.
+    table, token = block_table + sequence * table_stride, tl.arange(0, BLOCK_N)
+    page = _page(table, first, capacity, PAGE_SIZE, BLOCK_N)
     length = tl.minimum(tl.maximum(tl.load(seqlens_k + sequence * seqlens_stride), 0), capacity)
     queries = q + sequence * q_stride_batch + head.to(tl.int64) * q_stride_head
     if HOLDS_Q:
         q_latent, q_rotary = _rows(queries, in_heads, 0, LATENT), _rows(queries, in_heads, LATENT, ROTARY)
-    share = tl.cdiv(tl.cdiv(length, BLOCK_N), splits) * BLOCK_N
-    first = split * share
-    end = tl.minimum(first + share, length)
+    if TRANSPOSED:
+        q_latent, q_rotary = q_latent.T, q_rotary.T
 
-    table, token = block_table + sequence * table_stride, tl.arange(0, BLOCK_N)
-    page = _page(table, first, end, PAGE_SIZE, BLOCK_N)
+    scale *= LOG2_E
     peak = tl.full((BLOCK_HEADS,), float("-inf"), tl.float32)
-    total = tl.zeros((BLOCK_HEADS,), tl.float32)
+    # The warps have to meet to sum over the tokens, so with registers to spare that is left to the end.
+    SUMS: tl.constexpr = BLOCK_N if WGMMA else 1
+    totals = tl.zeros((SUMS, BLOCK_HEADS) if TRANSPOSED else (BLOCK_HEADS, SUMS), tl.float32)
     mixed = tl.zeros((LATENT, BLOCK_HEADS) if TRANSPOSED else (BLOCK_HEADS, LATENT), tl.float32)
     # Addresses that were hoisted out of this loop would spill.
-    for start in tl.range(first, end, BLOCK_N, disable_licm=True):
-        used = token < end - start
-        keys = kv_cache + (page.to(tl.int64) * page_stride + start % PAGE_SIZE * TOKEN_STRIDE)
-        keys += token % PAGE_SIZE * TOKEN_STRIDE
-        if HOLDS_Q:
+    for start in tl.range(first, length, step, num_stages=2 if WGMMA else None, disable_licm=True):
+        if latent_tiles is None:
+            used = token < length - start
+            keys = kv_cache + (page.to(tl.int64) * page_stride + start % PAGE_SIZE * TOKEN_STRIDE)
+            keys += token % PAGE_SIZE * TOKEN_STRIDE
             values, rotary = _rows(keys, used, 0, LATENT), _rows(keys, used, LATENT, ROTARY)
-            if TRANSPOSED:
-                scores = tl.dot(values, q_latent.T, tl.dot(rotary, q_rotary.T))
-            else:
-                scores = tl.dot(q_latent, values.T, tl.dot(q_rotary, rotary.T))
         else:
-            scores = tl.zeros((BLOCK_HEADS, BLOCK_N), tl.float32)
-            for column in range(0, size, ROTARY):  # with a constant bound, LLVM unrolls this and spills
-                piece = _rows(keys, used, column, ROTARY)
-                scores = tl.dot(_rows(queries, in_heads, column, ROTARY), piece.T, scores)
-            values = _rows(keys, used, 0, LATENT)
+            # TMA has no mask, so the last block moves back to end with the sequence. Rows below 0 give zeros.
+            back = tl.maximum(start + BLOCK_N - length, 0)
+            used, row = token >= back, start % PAGE_SIZE - back
+            values = latent_tiles.load([page, row, 0]).reshape(BLOCK_N, LATENT)
+            rotary = rotary_tiles.load([page, row, LATENT]).reshape(BLOCK_N, ROTARY)
+        values_t, rotary_t = values.T, rotary.T  # inside the branch, these would take a third buffer
+
+        # Always true. Triton starts the next step's loads before a branch, but after bare products.
+        if not WGMMA or start < length:
+            if TRANSPOSED:
+                scores = tl.dot(rotary, q_rotary) * scale + tl.dot(values, q_latent) * scale
+            elif WGMMA:
+                scores = tl.dot(q_rotary, rotary_t) * scale + tl.dot(q_latent, values_t) * scale
+            elif HOLDS_Q:
+                scores = tl.dot(q_latent, values_t, tl.dot(q_rotary, rotary_t)) * scale
+            else:
+                scores = tl.zeros((BLOCK_HEADS, BLOCK_N), tl.float32)
+                for column in range(0, size, ROTARY):  # with a constant bound, LLVM unrolls this and spills
+                    piece = _rows(keys, used, column, ROTARY)
+                    scores = tl.dot(_rows(queries, in_heads, column, ROTARY), piece.T, scores)
+                scores *= scale
+            # Where Triton sees one product feed another, each group of four warps computes all of the first.
+            # This branch hides the chain, as does adding the scores' two parts only after scaling them.
+            if not WGMMA or length - start < BLOCK_N:
+                scores = tl.where(tl.expand_dims(used, HEAD_AXIS), scores, float("-inf"))
+            # Every step has a token, so from the first one on the peak is finite.
+            higher = tl.maximum(peak, tl.max(scores, OTHER_AXIS))
+            weights = tl.exp2(scores - tl.expand_dims(higher, OTHER_AXIS))
+            fade = tl.expand_dims(tl.exp2(peak - higher), OTHER_AXIS)
+            totals = totals * fade + (weights if WGMMA else tl.sum(weights, OTHER_AXIS, keep_dims=True))
+            peak, mixed = higher, mixed * fade
+            weights = weights.to(values.dtype)
+            mixed = tl.dot(values_t, weights, mixed) if TRANSPOSED else tl.dot(weights, values, mixed)
         # A step ahead, or else this load would take half of the pipeline's stages from the cache's.
-        page = _page(table, start + BLOCK_N, end, PAGE_SIZE, BLOCK_N)
+        page = _page(table, start + step, length, PAGE_SIZE, BLOCK_N)
 
-        # Every step has a token, so from the first one on the peak is finite.
-        scores = tl.where(tl.expand_dims(used, HEAD_AXIS), scores * (scale * LOG2_E), float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, OTHER_AXIS))
-        weights = tl.exp2(scores - tl.expand_dims(higher, OTHER_AXIS))
-        fade = tl.exp2(peak - higher)
-        peak, total = higher, total * fade + tl.sum(weights, OTHER_AXIS)
-        mixed *= tl.expand_dims(fade, OTHER_AXIS)
-        weights = weights.to(values.dtype)
-        mixed = tl.dot(values.T, weights, mixed) if TRANSPOSED else tl.dot(weights, values, mixed)
-
-    total = tl.where(first < end, total, 1.0)
+    total = tl.where(first < length, tl.sum(totals, OTHER_AXIS), 1.0)
     mixed *= tl.expand_dims(1 / total, OTHER_AXIS)
     if TRANSPOSED:
         mixed = mixed.T
@@ -132,10 +154,10 @@ def attend(
         results = out + sequence * out_stride_batch + head[:, None].to(tl.int64) * out_stride_head
         tl.store(results + latent, mixed.to(out.dtype.element_ty), in_heads[:, None])
     else:
-        part = (sequence * splits + split) * heads
+        part = (split * (tl.num_programs(0) // head_blocks) + sequence) * heads
         tl.store(log_sums + part + head, peak + tl.log2(total), in_heads)
         results = partial + part * LATENT + head[:, None] * LATENT
-        tl.store(results + latent, mixed, head[:, None] < tl.where(first < end, heads, 0))
+        tl.store(results + latent, mixed, head[:, None] < tl.where(first < length, heads, 0))
 
 
 @triton.jit(do_not_specialize=["heads", "splits"])
@@ -153,10 +175,9 @@ def combine(
     EARLY: tl.constexpr,
 ) -> None:
     """Weighs the splits of a stretch of one head."""
-    sequence, head = (tl.program_id(0) // heads).to(tl.int64), (tl.program_id(0) % heads).to(tl.int64)
     latent = tl.program_id(1) * BLOCK_LATENT + tl.arange(0, BLOCK_LATENT)
     split = tl.arange(0, BLOCK_SPLITS)[:, None]
-    part = (sequence * splits + split) * heads + head
+    part = split * tl.num_programs(0).to(tl.int64) + tl.program_id(0)
     if _overlaps(EARLY):
         tl.extra.cuda.gdc_wait()  # until the splits are written; no memory may be touched before this
     logs = tl.load(log_sums + part, split < splits, other=float("-inf"))
@@ -166,6 +187,7 @@ def combine(
     weights = tl.exp2(logs - tl.max(tl.where(empty, -3e38, logs)))
     total = tl.sum(weights)
     mixed = tl.sum(weights * tl.where(empty, 0.0, results), 0) / tl.where(total == 0, 1.0, total)
+    sequence, head = (tl.program_id(0) // heads).to(tl.int64), (tl.program_id(0) % heads).to(tl.int64)
     tl.store(
         out + sequence * out_stride_batch + head * out_stride_head + latent, mixed.to(out.dtype.element_ty)
     )

@@ -1,5 +1,6 @@
 """What the packs rely on in their machine code for sm_90."""
 
+import itertools
 import re
 import subprocess
 
@@ -38,6 +39,17 @@ def test_matrix_instructions_overlap_each_other_and_the_loads(compiled, knobs):
     assert code[: code.index("HGMMA")].count("UTMALDG") >= 3 * 3  # three steps ahead
     # All eight of a step are issued before a wait, which leaves both of its groups running.
     assert re.findall(r"HGMMA|gsb0, 0x\d", code)[:9] == [*["HGMMA"] * 8, "gsb0, 0x2"]
+
+
+def test_mla_loads_ahead_and_computes_each_score_once(compiled):
+    binary, code = next(compiled("mla_decode", DECODE | {"heads": 128}, {"block_heads": 64}))
+    assert not binary.spills
+    loop = code[code.index("SYNCS.PHASECHK") :]  # from the wait for a step's own tokens
+    # Each group of four warps takes 32 of the 64 tokens, then 256 of the 512 values.
+    rotary, latent, values = ["64x32x16"] * 4, ["64x32x16"] * 32, ["64x256x16"] * 4
+    steps = [each for each, _ in itertools.groupby(re.findall(r"UTMALDG|HGMMA", loop))]
+    assert steps == ["UTMALDG", "HGMMA"]
+    assert re.findall(r"64x\d+x16|gsb0, ", loop) == [*rotary, "gsb0, ", *latent, "gsb0, ", *values, "gsb0, "]
 
 
 @pytest.mark.parametrize(

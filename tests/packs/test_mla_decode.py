@@ -92,6 +92,27 @@ def test_every_variant(device, place):
 RAGGED = [[0, 0, 0], [256, 1, 0], [63, 64, 65], [129, 255, 31]]
 
 
+def by_tma(device, q, cache, table, lengths):
+    if device_of(device).target.arch != "sm_90":
+        pytest.skip("for another GPU")
+    symbols = {"seqlen_k": 1, "latent": 256, "pages": len(cache), "table_width": table.shape[1]}
+    plan = kp.engine("mla_decode").plan(q, cache, table, lengths, **symbols, knobs={"tma": True})
+    return plan(q, cache, table, lengths)
+
+
+@pytest.mark.parametrize("page_size", [64, 256])
+def test_tma_reads_no_slot_past_a_length(device, page_size):
+    tensors = paged(device, [0, 1, 63, 64, 65, 191], 256, page_size=page_size)
+    assert_correct(by_tma(device, *tensors), *tensors)
+
+
+@pytest.mark.parametrize("pages", [0, 2])
+def test_a_cache_that_tma_cannot_describe(device, pages):
+    q, cache, table, lengths = paged(device, [pages * 20], 64)
+    tensors = q, cache.expand(2, -1, -1)[:pages], table, lengths
+    assert_correct(by_tma(device, *tensors), *tensors)
+
+
 @pytest.mark.parametrize("typical", [1, 256])
 def test_one_plan_serves_every_length(device, typical):
     symbols = {"batch": 3, "heads": 3, "latent": 256, "dtype": "fp16", "pages": 12, "table_width": 4}
