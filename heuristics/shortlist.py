@@ -3,17 +3,20 @@
 import math
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from kernelpick.heuristics.model import Ranker
 from kernelpick.heuristics.timings import Rows, Timings
 from kernelpick.heuristics.training import predict
 from kernelpick.variants.target import Target
+from kernelpick.variants.template import TEMPLATE
 
 MAX_SHORTLIST = 64
 MAX_CONTENDERS = 700
 MAX_PROBLEMS = 1500
 FLOOR = 0.05  # the efficiency of a problem that no chosen variant covers
+FALLBACK = 0.1  # the weight of each problem with only the most general template, beside 1 with all
 UNPROVEN = 0.8  # that of a problem which chosen variants cover by estimates alone
 
 
@@ -36,11 +39,25 @@ def choose_shortlist(timings: Timings, ranker: Ranker, target: Target) -> Rows:
     # The estimate tempers a lucky timing.
     known = np.sqrt(measured * estimated)
     if np.count_nonzero(measured) > measured.size / 2:
-        return variants[_cover(np.maximum(known, FLOOR))]
-    # In a sparse table most gaps were never tried, so estimates fill them. But some gaps cannot run, so each
-    # problem counts a second time, when only a measured leader can cover it.
-    filled = np.where(measured > 0, known, estimated)
-    return variants[_cover(np.vstack([np.maximum(filled, FLOOR), np.maximum(measured, UNPROVEN)]))]
+        cases = [np.maximum(known, FLOOR)]
+    else:
+        # In a sparse table most gaps were never tried, so estimates fill them. But some gaps cannot run, so
+        # each problem counts a second time, when only a measured leader can cover it.
+        cases = [np.maximum(np.where(measured > 0, known, estimated), FLOOR), np.maximum(measured, UNPROVEN)]
+    # Sweeps try only dense tensors. Other layouts may rule out the special templates that lead on those.
+    general = _of_the_general_template(timings)[variants]
+    if not general.all():
+        cases.append(np.where(general, cases[0], FLOOR) ** FALLBACK)
+    return variants[_cover(np.vstack(cases))]
+
+
+def _of_the_general_template(timings: Timings) -> NDArray[np.bool_]:
+    """For each variant, whether its template is the one that was timed on the most problems."""
+    if TEMPLATE not in timings.variants or not timings.workload:
+        return np.ones(len(timings.variants), dtype=bool)
+    templates = timings.variants[TEMPLATE].to_numpy()
+    reach = pd.Series(timings.problem).groupby(templates[timings.variant]).nunique()
+    return np.asarray(templates == reach.idxmax())
 
 
 def _cover(efficiency: NDArray[np.float64]) -> list[int]:
