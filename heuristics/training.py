@@ -3,13 +3,15 @@
 import multiprocessing
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import loky
 import numpy as np
 import pandas as pd
+from joblib import Parallel, cpu_count, delayed
 from numpy.typing import NDArray
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPRegressor
@@ -51,17 +53,14 @@ def train(
     inputs = to_inputs(ranker, values)
     weight = leader_weights(timings.problem, -timings.time)
     one = partial(learn, inputs, timings.problem, timings.efficiency, weight, effort)
-    generators, cores = rng.spawn(effort.networks), min(effort.networks, loky.cpu_count())
+    generators = rng.spawn(effort.networks)
     is_long = effort.rounds * _rows_of_a_round(len(weight), effort) >= WORTH_A_PROCESS
     # A process that is itself one of a pool leaves the other cores to its like.
-    if cores < 2 or not is_long or multiprocessing.parent_process():
-        return replace(ranker, networks=tuple(map(one, generators)))
-    # Unlike the standard pool's, these processes do not run the caller's script again.
-    pool = loky.ProcessPoolExecutor(cores, timeout=10)  # idle ones end, even if this process is killed
-    try:
-        return replace(ranker, networks=tuple(pool.map(one, generators)))
-    finally:
-        pool.shutdown(kill_workers=True)
+    if is_long and not multiprocessing.parent_process():
+        pool = Parallel(min(effort.networks, cpu_count()), max_nbytes=None, idle_worker_timeout=5)
+        with suppress(BrokenExecutor):  # a worker was killed, as for want of memory
+            return replace(ranker, networks=tuple(pool(map(delayed(one), generators))))
+    return replace(ranker, networks=tuple(map(one, generators)))
 
 
 def predict(ranker: Ranker, timings: Timings, target: Target, problem: Rows, variant: Rows) -> Floats:

@@ -1,4 +1,4 @@
-import multiprocessing
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -92,18 +92,20 @@ def test_fitting_is_deterministic_and_ignores_the_order_of_rows():
     assert first.shortlist == again.shortlist
 
 
-def test_other_processes_train_the_same_networks_and_end(decode, model, monkeypatch):
+def test_other_processes_train_the_same_networks_and_may_die(decode, model, monkeypatch):
     def weights():
         effort = training.QUICK._replace(networks=2, rounds=3)
         ranker = training.train(model.ranker.features, decode, model.target, effort)
         return np.concatenate([each.ravel() for network in ranker.networks for each, _ in network])
 
-    alone, before = weights(), multiprocessing.active_children()
+    alone = weights()
     monkeypatch.setattr(training, "WORTH_A_PROCESS", 0)
-    monkeypatch.setattr(training.loky, "cpu_count", lambda: 2)
-    monkeypatch.setattr(training, "MLPRegressor", None)  # only in this process
+    monkeypatch.setattr(training, "cpu_count", lambda: 2)
+    with monkeypatch.context() as here:
+        here.setattr(training, "MLPRegressor", None)
+        assert np.array_equal(weights(), alone)
+    monkeypatch.setattr(training, "delayed", lambda function: lambda rng: (os._exit, (1,), {}))
     assert np.array_equal(weights(), alone)
-    assert multiprocessing.active_children() == before
 
 
 @pytest.mark.usefixtures("brief")
