@@ -110,8 +110,9 @@ def test_tiles_have_a_rest_only_on_their_right_edge():
         lambda t: functional.pad(t, (0, 4))[:, :-4],
         lambda t: functional.pad(t.flatten(), (4, 0))[4:].view(t.shape),
         lambda t: t[:1].expand(t.shape),
+        lambda t: t.as_strided(t.shape, (8, 1)),
     ],
-    ids=["transposed", "odd rows", "misaligned", "expanded"],
+    ids=["transposed", "odd rows", "misaligned", "expanded", "overlapping"],
 )
 def test_operands_that_tma_cannot_address_are_refused(normal, pack, view):
     plain = normal(16, 64)
