@@ -37,14 +37,20 @@ def update_rejections(
 ) -> None:
     """Add the faulty, with their reasons. An earlier one is cleared by passing with edited `kernels`."""
     path = _path(engine, arch)
-    passed = {_key(variant) for variant in sound}
+
+    def key_of(row: Metadata) -> str:
+        """The id, if there still is one, since a new field with a default changes only the row."""
+        variant = engine.find(row, {})
+        return variant.id if variant else json.dumps(dict(row), sort_keys=True)
+
+    passed = {key_of(variant) for variant in sound}
     found = {
-        _key(each): {"variant": dict(each), "reason": reason, "kernels": kernels} for each, reason in faulty
+        key_of(each): {"variant": dict(each), "reason": reason, "kernels": kernels} for each, reason in faulty
     }
     if not (found or path.exists()):
         return
     with file_lock(path.with_suffix(".lock"), timeout=60):
-        earlier = {_key(entry["variant"]): entry for entry in _read(path)}
+        earlier = {key_of(entry["variant"]): entry for entry in _read(path)}
         kept = {
             key: entry for key, entry in earlier.items() if key not in passed or entry["kernels"] == kernels
         }
@@ -53,10 +59,6 @@ def update_rejections(
 
 def _path(engine: EngineSpec, arch: str) -> Path:
     return installed_path(engine, arch).with_suffix(".rejected.json")
-
-
-def _key(variant: Metadata) -> str:
-    return json.dumps(dict(variant), sort_keys=True)
 
 
 def _read(path: Path) -> list[dict[str, Any]]:

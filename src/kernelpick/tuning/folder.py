@@ -186,14 +186,14 @@ class RunFolder:
         for key in _IDENTITY:
             was, now = self.settings[key], wanted[key]
             if was != now:
+                advice = "repeat that sweep's options to resume it, or choose another folder"
+                if key in ("origin", "target", "columns"):
+                    advice = "choose another folder"
                 if key in ("origin", "target"):
                     key = next(name for name in (*was, *now) if was.get(name) != now.get(name))
                     was, now = was.get(key), now.get(key)
                 detail = "" if key in ("problems", "columns") else f" ({was}, now {now})"
-                raise InputError(
-                    f"{self.path} holds a sweep that differs in its {key}{detail}; "
-                    "repeat that sweep's command to resume it, or choose another folder"
-                )
+                raise InputError(f"{self.path} holds a sweep that differs in its {key}{detail}; {advice}")
 
 
 def _columns(

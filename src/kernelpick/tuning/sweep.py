@@ -134,7 +134,7 @@ def _responsive() -> Iterator[None]:
     """
     interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
     sys.setswitchinterval(0.0002)
-    gc.set_threshold(*thresholds[:2], 2**30)
+    gc.set_threshold(*thresholds[:2], 100 * thresholds[2])
     try:
         yield
     finally:
