@@ -98,6 +98,8 @@ def against_a_launch():
     print(f"a pick for a new problem: {pick:.1f} us")
     prior = each_us(engine.pick, [problem | {"target": "gfx942"} for problem in new_problems(0)])
     print(f"the same by the prior, over the whole catalog: {prior:.1f} us")
+    huge = [problem | where | {"m": 40_000 + 32 * problem["m"]} for problem in new_problems(0)]
+    print(f"the same outside the model's range: {each_us(engine.pick, huge):.1f} us")
     if not gpu:
         return
     x = torch.randn(16, 64, dtype=torch.bfloat16, device="cuda")

@@ -79,9 +79,9 @@ class Invariance:
 
     def _best_scores(self, found: Round) -> dict[Pairs, float]:
         """For each choice of the held values, the score of its leading variant."""
-        columns, scores = found.admitted.columns(), np.nan_to_num(found.scores, nan=-np.inf)
+        columns, scores = found.admitted.columns(), np.nan_to_num(found.ranking.scores, nan=-np.inf)
         rows = list(zip(*(columns[f"kernel.{name}"].tolist() for name in self._fields), strict=True))
-        leaders = {rows[row]: float(scores[row]) for row in found.order[::-1]}
+        leaders = {rows[row]: float(scores[row]) for row in found.ranking.order[::-1]}
         return {tuple(zip(self._fields, values, strict=True)): score for values, score in leaders.items()}
 
     def _without_batch(self, ref: Ref) -> Expr:

@@ -1,12 +1,12 @@
 """The policy that orders one problem's candidates. Launches, `rank` and `evaluate` all use it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelpick.heuristics.coverage import edge
+from kernelpick.heuristics.coverage import Edge, edge
 from kernelpick.heuristics.model import Metadata, Model
 from kernelpick.heuristics.scorer import score_columns
 from kernelpick.variants.expr import (
@@ -39,8 +39,16 @@ PRIOR_IS_WRONG = 0.5  # the lag from which the prior is taken to misjudge a kern
 class Ranking(NamedTuple):
     order: NDArray[np.intp]  # the candidates, best first, less any that the model knows to be wrong
     scores: Doubles  # by candidate: the logarithm of an estimated efficiency, or NaN if there is none
+    tiers: NDArray[np.intp]  # by candidate: a lower one comes first, whatever the scores
     decided_by: Decider
     in_range: bool  # false with no model
+
+
+class Judges(NamedTuple):
+    """Each gives a number for every candidate, on the problem with some of its values replaced."""
+
+    scores: Callable[[Env], Doubles]  # by the model
+    seconds: Callable[[Env], Doubles]  # by the prior
 
 
 def rank_candidates(model: Model | None, prior: Expr, env: ColumnEnv, shortlisted: Mask) -> Ranking:
@@ -50,24 +58,36 @@ def rank_candidates(model: Model | None, prior: Expr, env: ColumnEnv, shortliste
     `prior` estimates seconds. Outside the model's range, pass every candidate, not just the shortlist.
     """
     rows = len(shortlisted)
-    if model is None:
-        lag = _lag(prior, env, np.ones(rows, dtype=bool))
-        return Ranking(np.argsort(lag, kind="stable"), -lag, "prior", False)
 
-    allowed = locate(model.rejected, env, rows) < 0
-    scores = score_columns(model.ranker, env, rows).astype(float)
-    order = _by_model(scores, shortlisted, allowed)
+    def seconds(changes: Env) -> Doubles:
+        return as_numbers(evaluate_columns([prior], {**env, **changes})[0], rows)
+
+    if model is None:
+        lag = lags(seconds({}), np.ones(rows, dtype=bool))
+        return Ranking(np.argsort(lag, kind="stable"), -lag, np.zeros(rows, dtype=np.intp), "prior", False)
+
+    judges = Judges(
+        lambda changes: score_columns(model.ranker, {**env, **changes}, rows).astype(float), seconds
+    )
     problem = {name: value for name, value in env.items() if not isinstance(value, Column | np.ndarray)}
-    in_range = evaluate(model.in_range, problem) is True
+    outside = None if evaluate(model.in_range, problem) is True else edge(model.in_range, problem)
+    return rank_by(judges, outside, shortlisted, locate(model.rejected, env, rows) < 0)
+
+
+def rank_by(judges: Judges, outside: Edge | None, shortlisted: Mask, allowed: Mask) -> Ranking:
+    """Order the allowed candidates. `outside` says where the problem lies, if not in the model's range."""
+    scores, tiers = judges.scores({}), (~shortlisted).astype(np.intp)
+    order = _by_model(scores, shortlisted, allowed)
     decided_by: Decider = "shortlist" if (shortlisted & allowed).any() else "ranker"
-    if not in_range and len(order):
-        lag = _lag(prior, env, allowed)
-        passes = lag <= _margin(model, prior, env, problem, shortlisted, allowed)
+    if outside and len(order):
+        lag = lags(judges.seconds({}), allowed)
+        passes = lag <= margin(outside) + _misjudged(judges, outside, shortlisted, allowed)
         if passes[order].any():
             decided_by = decided_by if passes[order[0]] else "guarded"
             vetoed = np.flatnonzero(allowed & ~passes)
             order = np.concatenate([order[passes[order]], vetoed[np.argsort(lag[vetoed], kind="stable")]])
-    return Ranking(order, scores, decided_by, in_range)
+            tiers[vetoed] = 2
+    return Ranking(order, scores, tiers, decided_by, not outside)
 
 
 def rank_rows(model: Model, prior: Expr, env: ColumnEnv, rows: int) -> Ranking:
@@ -99,26 +119,32 @@ def locate(variants: Sequence[Metadata], env: ColumnEnv, rows: int) -> NDArray[n
     return np.array([places.get(key, -1) for key in keys], dtype=np.intp)
 
 
+def lags(seconds: Doubles, allowed: Mask) -> Doubles:
+    """The logarithm of each estimated time over the best allowed one. NaN where there is no estimate."""
+    logs = np.log(np.where(seconds > 0, seconds, np.nan))
+    return np.asarray(logs - np.fmin.reduce(logs[allowed], initial=np.inf))
+
+
+def margin(outside: Edge) -> float:
+    """A lag within this is never vetoed."""
+    return LEAST_MARGIN + MARGIN / max(outside.distance, 0.1) ** 2
+
+
 def _by_model(scores: Doubles, shortlisted: Mask, allowed: Mask) -> NDArray[np.intp]:
     order = np.lexsort([-scores, ~shortlisted])
     return np.asarray(order[allowed[order]])
 
 
-def _lag(prior: Expr, env: ColumnEnv, allowed: Mask) -> Doubles:
-    """The logarithm of each estimated time over the best allowed one. NaN where there is no estimate."""
-    seconds = as_numbers(evaluate_columns([prior], env)[0], len(allowed))
-    logs = np.log(np.where(seconds > 0, seconds, np.nan))
-    return np.asarray(logs - np.fmin.reduce(logs[allowed], initial=np.inf))
+def _misjudged(judges: Judges, outside: Edge, shortlisted: Mask, allowed: Mask) -> float:
+    """How much of the prior's objection does not count.
 
-
-def _margin(
-    model: Model, prior: Expr, env: ColumnEnv, problem: Env, shortlisted: Mask, allowed: Mask
-) -> float:
-    nearest, distance = edge(model.in_range, problem)
-    margin = LEAST_MARGIN + MARGIN / max(distance, 0.1) ** 2
-    # The model can be trusted at the edge of its range. If the prior scorns its pick even there, then the
-    # prior has this kernel wrong, and that much of its objection does not count.
-    at_edge = {**env, **nearest}
-    scores = score_columns(model.ranker, at_edge, len(allowed)).astype(float)
-    lag = float(_lag(prior, at_edge, allowed)[_by_model(scores, shortlisted, allowed)[0]])
-    return margin + lag if nearest and lag > PRIOR_IS_WRONG else margin
+    The model can be trusted at the edge of its range. If the prior scorns its pick even there, then the prior
+    has this kernel wrong.
+    """
+    if not outside.nearest:
+        return 0.0
+    scores = judges.scores(outside.nearest)
+    first = _by_model(scores, shortlisted, allowed)[0]
+    tied = allowed & (shortlisted == shortlisted[first]) & (scores == scores[first])
+    lag = float(np.fmin.reduce(lags(judges.seconds(outside.nearest), allowed)[tied], initial=np.nan))
+    return lag if lag > PRIOR_IS_WRONG else 0.0

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kernelpick.heuristics import prior
 from kernelpick.heuristics.explanation import Source
@@ -34,13 +33,12 @@ class Round(NamedTuple):
     shortlisted: bool  # the candidates were the model's shortlist, not the catalog
     removed: Counter[str]
     admitted: Catalog
-    order: NDArray[np.intp]
-    scores: NDArray[np.float64]
+    ranking: Ranking
 
     def ranked(self) -> Iterator[tuple[Variant, float]]:
         """Best first; among equals, higher priority and then lower id."""
-        scores = np.nan_to_num(self.scores, nan=-np.inf)
-        for score, rows in itertools.groupby(self.order, scores.__getitem__):
+        scores, tiers = np.nan_to_num(self.ranking.scores, nan=-np.inf), self.ranking.tiers
+        for (_, score), rows in itertools.groupby(self.ranking.order, lambda row: (tiers[row], scores[row])):
             yield from ((variant, float(score) + 0.0) for variant in in_tie_order(self.admitted[list(rows)]))
 
 
@@ -63,7 +61,7 @@ class Rounds:
     def catalog(self) -> Catalog:
         return self.engine.expand(self.context)
 
-    @property
+    @cached_property
     def listable(self) -> bool:
         return sum(template.points for template in self.engine.templates) <= MAX_POINTS
 
@@ -113,8 +111,7 @@ class Rounds:
                 any_found = True
                 admitted = candidates[passed]
                 ranking = self._rank(model, admitted, env, favour_shortlist=not covering or shortlisted)
-                source = self.source(model)
-                yield Round(source, model, shortlisted, removed, admitted, ranking.order, ranking.scores)
+                yield Round(self.source(model), model, shortlisted, removed, admitted, ranking)
         if not any_found:
             reasons = [f"{count} by the rule '{rule}'" for rule, count in removed.items() if count]
             cause = f"of {len(candidates)} variants, these were removed: {'; '.join(reasons)}"
@@ -141,7 +138,8 @@ class Rounds:
             raise NoVariantError(
                 f"the pinned variant {variant} cannot run {problem}: it breaks the rule '{rule}'"
             )
-        return Round("pin", None, False, removed, alone, np.zeros(1, dtype=np.intp), np.zeros(1))
+        first = np.zeros(1, dtype=np.intp)
+        return Round("pin", None, False, removed, alone, Ranking(first, np.zeros(1), first, "prior", False))
 
     def source(self, model: Shortlisted | None) -> Source:
         if model is None:

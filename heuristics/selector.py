@@ -12,7 +12,7 @@ from kernelpick.heuristics.invariance import Invariance, Pairs
 from kernelpick.heuristics.model import Model
 from kernelpick.heuristics.rounds import Round, Rounds
 from kernelpick.heuristics.routing import outranking
-from kernelpick.heuristics.shortcuts import Shortcut, shortcuts
+from kernelpick.heuristics.shortcuts import Shortcuts
 from kernelpick.heuristics.shortlisted import Shortlisted
 from kernelpick.heuristics.wishes import Reorder, Wishes, knob_matchers
 from kernelpick.variants.catalog import Catalog
@@ -48,18 +48,13 @@ class Selector:
         self._kept_shortcuts = lru_cache(MOST_RESTRICTIONS)(self._shortcuts)
 
     def pick(self, problem: Problem, wishes: Wishes | None = None) -> Variant:
+        quick = None
         if not wishes:
-            kept = self._kept_shortcuts(None, (), (), not problem.given)
-        elif wishes.singles_out:
-            kept = []
-        else:
+            quick = self._kept_shortcuts(None, (), (), not problem.given).pick(problem)
+        elif not wishes.singles_out:
             held, knobs = self._held(problem, wishes), tuple(wishes.knob_values(self._engine).items())
-            kept = self._kept_shortcuts(wishes.max_workspace, held, knobs, not problem.given)
-        for scorer, variants, reads_tensors in kept:
-            row = scorer.best(problem.env if reads_tensors else problem.symbols)
-            if row >= 0:
-                return variants[row]
-        return next(self._ranked(problem, wishes or Wishes()))
+            quick = self._kept_shortcuts(wishes.max_workspace, held, knobs, not problem.given).pick(problem)
+        return quick or next(self._ranked(problem, wishes or Wishes()))
 
     def candidates(self, problem: Problem, wishes: Wishes) -> Iterator[Variant]:
         """The pick, and then what to try in its place."""
@@ -142,11 +137,9 @@ class Selector:
     def _invariance(self) -> Invariance:
         return Invariance(self._rounds)
 
-    def _shortcuts(
-        self, max_workspace: int | None, held: Pairs, knobs: Pairs, contiguous: bool
-    ) -> list[Shortcut]:
+    def _shortcuts(self, max_workspace: int | None, held: Pairs, knobs: Pairs, contiguous: bool) -> Shortcuts:
         extra = self._matchers(Wishes(knobs=dict(knobs), max_workspace=max_workspace), held)
-        return shortcuts(self._rounds, extra, dict(knobs), contiguous, self._build_dir)
+        return Shortcuts(self._rounds, extra, dict(knobs), contiguous, self._build_dir)
 
 
 def _reordered(ranker: Reorder, problem: Problem, admitted: list[Variant]) -> Sequence[Variant]:

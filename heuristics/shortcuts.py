@@ -1,74 +1,96 @@
-"""The quick way to a pick: the common kinds of round, each as one call that filters and ranks."""
+"""The quick way to a pick: each kind of round, through scorers that filter and rank in one call."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
-from kernelpick.heuristics import prior
-from kernelpick.heuristics.contiguous import in_symbols
-from kernelpick.heuristics.model import Ranker
+from kernelpick.heuristics.candidates import Candidates, Scored
+from kernelpick.heuristics.outside import Outside
 from kernelpick.heuristics.rounds import Rounds
-from kernelpick.heuristics.routing import held_back, with_precedence, workload_of
-from kernelpick.heuristics.scorer import Scorer
+from kernelpick.heuristics.routing import held_back, with_precedence
 from kernelpick.heuristics.shortlisted import Shortlisted, in_tie_order
 from kernelpick.heuristics.wishes import knob_matchers
 from kernelpick.variants.catalog import Catalog
-from kernelpick.variants.expr import ColumnEnv, Expr, Value, op
+from kernelpick.variants.expr import ColumnEnv, Value, op
 from kernelpick.variants.matcher import Matcher
+from kernelpick.variants.problem import Problem
 from kernelpick.variants.template import Variant
 
 MOST_PRESORTED = 20_000  # variants; a scorer over the catalog needs every id, to break ties
 
 
-class Shortcut(NamedTuple):
-    scorer: Scorer
-    variants: Sequence[Variant]
-    reads_tensors: bool
+class Shortcuts:
+    """Picks what `Rounds.open` would, or nothing. With a model, the catalog is listed only when needed."""
 
+    def __init__(
+        self,
+        rounds: Rounds,
+        extra: Sequence[Matcher],
+        knobs: Mapping[str, Value],
+        contiguous: bool,
+        build_dir: Path | None,
+    ) -> None:
+        self._rounds, self._knobs, self._contiguous, self._build_dir = rounds, knobs, contiguous, build_dir
+        matchers = (*extra, *held_back(rounds.engine, knobs, None))
+        self._wished = [op("==", matcher.criteria, True) for matcher in matchers]
+        self._first: list[Scored] = []
+        self._goes_on = bool(rounds.models)
+        for model in rounds.shortlists(knobs):
+            if not (shortlist := self._candidates(model.variants, model.columns)):
+                self._goes_on = False
+                break
+            self._first.append(_in_range(model, shortlist))
+        if not rounds.models and (catalog := self._catalog(None)):
+            score = 0 - with_precedence(catalog.seconds(rounds.target), rounds.engine)
+            self._first.append(Scored(catalog, score, catalog.admit))
 
-def shortcuts(
-    rounds: Rounds,
-    extra: Sequence[Matcher],
-    knobs: Mapping[str, Value],
-    contiguous: bool,
-    build_dir: Path | None,
-) -> list[Shortcut]:
-    """The first to admit a variant gives what `Rounds.open` would. `contiguous`: problems give no layouts."""
-    engine, found = rounds.engine, []
-    wished = [op("==", matcher.criteria, True) for matcher in (*extra, *held_back(engine, knobs, None))]
-    for model, candidates, columns in _candidates(rounds, knobs):
-        # The rules and launches of other packs would only cost time.
-        templates = {variant.template.id for variant in candidates}
+    def pick(self, problem: Problem) -> Variant | None:
+        for each in self._first:
+            if variant := each.best(problem):
+                return variant
+        if not (self._goes_on and self._rounds.listable):
+            return None
+        for model in self._rounds.models:
+            if model.covers(problem):
+                return self._unlisted[model].best(problem) if model in self._unlisted else None
+        return self._outside.pick(problem) if self._outside else None
+
+    @cached_property
+    def _unlisted(self) -> dict[Shortlisted, Scored]:
+        """For problems in a model's range that no shortlisted variant can run."""
+        catalogs = {model: self._catalog(model) for model in self._rounds.models}
+        return {model: _in_range(model, catalog) for model, catalog in catalogs.items() if catalog}
+
+    @cached_property
+    def _outside(self) -> Outside | None:
+        model = self._rounds.models[0]
+        shortlist, catalog = self._candidates(model.variants, model.columns), self._catalog(model)
+        return (
+            Outside(model.model, shortlist, catalog, self._rounds.target) if shortlist and catalog else None
+        )
+
+    def _catalog(self, model: Shortlisted | None) -> Candidates | None:
+        rounds, engine = self._rounds, self._rounds.engine
+        if len(rounds.catalog) > MOST_PRESORTED:
+            return None
+        left = rounds.native
+        for matcher in (*knob_matchers(engine, self._knobs), *held_back(engine, self._knobs, rounds.checked)):
+            left = left[matcher.admits(left, rounds.context)]
+        if not (variants := in_tie_order(left)):
+            return None
+        catalog = Catalog.of(engine.templates, variants)
+        facts = model.facts(catalog.places_in(model.variants)) if model else {}
+        return self._candidates(variants, catalog.columns() | facts)
+
+    def _candidates(self, variants: Sequence[Variant], columns: ColumnEnv) -> Candidates | None:
+        """None if one of their rules is Python, which no scorer can apply."""
+        engine, templates = self._rounds.engine, {variant.template.id for variant in variants}
         packs = [pack for pack in engine.packs if any(each.id in templates for each in pack.templates)]
-        rules = rounds.rules.criteria(packs)
-        if rules is None:
-            return []
-        admit = op("and", rules, *wished)
-        score: Ranker | Expr
-        if model:
-            score, admit = model.model.ranker, op("and", model.model.in_range, admit)
-        else:
-            score = 0 - with_precedence(prior.estimate(workload_of(packs), rounds.target), engine)
-        admit = in_symbols(admit, engine.signature) if contiguous else admit
-        scorer = Scorer(score, admit, {**rounds.context, **columns}, len(candidates), build_dir=build_dir)
-        reads_tensors = any(name.partition(".")[0] in engine.signature.tensors for name in scorer.names)
-        found.append(Shortcut(scorer, candidates, reads_tensors))
-    return found
+        if (rules := self._rounds.rules.criteria(packs)) is None:
+            return None
+        known, admit = {**self._rounds.context, **columns}, op("and", rules, *self._wished)
+        return Candidates(variants, known, packs, admit, engine.signature, self._contiguous, self._build_dir)
 
 
-def _candidates(
-    rounds: Rounds, knobs: Mapping[str, Value]
-) -> Iterator[tuple[Shortlisted | None, Sequence[Variant], ColumnEnv]]:
-    """Each shortlist; then the catalog, where there is no model or knobs may have emptied the shortlists."""
-    yield from ((each, each.variants, each.columns) for each in rounds.shortlists(knobs))
-    if (rounds.models and not (knobs and rounds.listable)) or len(rounds.catalog) > MOST_PRESORTED:
-        return
-    left = rounds.native
-    for matcher in (*knob_matchers(rounds.engine, knobs), *held_back(rounds.engine, knobs, rounds.checked)):
-        left = left[matcher.admits(left, rounds.context)]
-    if variants := in_tie_order(left):
-        catalog = Catalog.of(rounds.engine.templates, variants)
-        if not rounds.models:
-            yield None, variants, catalog.columns()
-        for each in rounds.models:
-            yield each, variants, catalog.columns() | each.facts(catalog.places_in(each.variants))
+def _in_range(model: Shortlisted, candidates: Candidates) -> Scored:
+    return Scored(candidates, model.model.ranker, op("and", model.model.in_range, candidates.admit))

@@ -25,18 +25,19 @@ def score_columns(ranker: Ranker, env: ColumnEnv, rows: int) -> Floats:
     return scores
 
 
-def best_row(ranker: Ranker | None, features: Sequence[Expr], admit: Expr, problem: Env, rows: int) -> int:
-    """`Scorer.best` for folded expressions. With no ranker, the one feature is the score."""
-    admitted, scores = np.zeros(rows, dtype=bool), np.full(rows, np.nan)
-    for chunk in _chunks(rows, CHUNK):
+def best_row(
+    ranker: Ranker | None, features: Sequence[Expr], admit: Expr, problem: Env, scores: NDArray[np.float64]
+) -> int:
+    """`best_row` of scorer.c, for folded expressions. With no ranker, the one feature is the score."""
+    admitted = np.zeros(len(scores), dtype=bool)
+    for chunk in _chunks(len(scores), CHUNK):
         (verdict,) = finish([admit], problem, chunk, exact=True)
         mask = admitted[chunk] = as_mask(verdict, chunk.stop - chunk.start)
         if mask.any():
             numbers = _numbers(features, problem, chunk)[:, mask]
             scores[chunk][mask] = _run_ranker(ranker, numbers) if ranker else numbers[0]
-    if not admitted.any():
-        return -1
-    return int(np.argmax(admitted if np.isnan(scores).all() else scores == np.nanmax(scores)))
+    rows = np.flatnonzero(admitted)
+    return int(rows[np.argsort(-scores[rows], kind="stable")[0]]) if len(rows) else -1
 
 
 def _chunks(rows: int, size: int) -> Iterator[slice]:

@@ -164,7 +164,7 @@ INLINE void standardise(float *restrict out, const double *feature, Scaling s, i
         }                                                                                                    \
     }
 
-INLINE int64_t search(const Program *p, const char *problem, double *slots, double *top, Networks *networks) {
+INLINE int64_t search(const Program *p, const char *problem, double *slots, double *all, Networks *networks) {
     float *inputs = (float *)(slots + p->slots * BLOCK), *scores = inputs + p->feature_count * BLOCK;
     int64_t best = NONE_ADMITTED;
     double best_score = NAN;
@@ -199,20 +199,20 @@ INLINE int64_t search(const Program *p, const char *problem, double *slots, doub
         }
         for (int64_t i = 0; i < count; i++) {
             const double score = direct ? direct[admitted[i]] : scores[i];
+            if (all) all[start + admitted[i]] = score;
             if (best < 0 || score > best_score || (isnan(best_score) && !isnan(score))) {
                 best = start + admitted[i];
                 best_score = score;
             }
         }
     }
-    if (top) *top = best_score;
     return best;
 }
 
 #define DEFINE_SEARCH(name, target, bytes)                                                                   \
     DEFINE_NETWORKS(name##_networks, target, bytes)                                                          \
-    target static int64_t name(const Program *p, const char *problem, double *slots, double *top) {          \
-        return search(p, problem, slots, top, name##_networks);                                              \
+    target static int64_t name(const Program *p, const char *problem, double *slots, double *all) {          \
+        return search(p, problem, slots, all, name##_networks);                                              \
     }
 
 DEFINE_SEARCH(search_baseline, , 16)
@@ -221,8 +221,8 @@ DEFINE_SEARCH(search_avx2, __attribute__((target("avx2"))), 32)
 DEFINE_SEARCH(search_avx512, __attribute__((target("avx512f,avx512vl,avx512dq,avx512bw"))), 64)
 #endif
 
-/* `problem` holds packed doubles. The winner's score goes to `top`, unless that is null. */
-int64_t best_row(const Program *p, const char *problem, double *top) {
+/* `problem` holds packed doubles. Each admitted row's score goes to its place in `all`, unless that is null. */
+int64_t best_row(const Program *p, const char *problem, double *all) {
     int64_t (*run)(const Program *, const char *, double *, double *) = search_baseline;
 #ifdef __x86_64__
     if (WIDEST_VECTOR >= 32 && __builtin_cpu_supports("avx2")) run = search_avx2;
@@ -234,7 +234,7 @@ int64_t best_row(const Program *p, const char *problem, double *top) {
     char *scratch = malloc(p->slots * BLOCK * sizeof(double) + (p->feature_count + 1) * BLOCK * sizeof(float) +
                            (2 * p->widest_layer + 1) * ALIGNMENT);
     if (!scratch) return NO_MEMORY;
-    int64_t best = run(p, problem, (double *)(scratch + -(uintptr_t)scratch % ALIGNMENT), top);
+    int64_t best = run(p, problem, (double *)(scratch + -(uintptr_t)scratch % ALIGNMENT), all);
     free(scratch);
     return best;
 }

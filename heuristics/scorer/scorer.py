@@ -3,6 +3,9 @@
 import threading
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kernelpick.heuristics.model import Ranker
 from kernelpick.heuristics.scorer import library
 from kernelpick.heuristics.scorer.bulk import best_row
@@ -55,7 +58,13 @@ class Scorer:
         self._capacity = min(MAX_PROGRAMS, max(1, MAX_PROGRAM_ROWS // max(rows, 1)))
         self._lock = threading.Lock()
 
-    def best(self, problem: Env) -> int:
+    def scores(self, problem: Env) -> NDArray[np.float64]:
+        """Each row's score: NaN if it is null, and minus infinity if the row is not admitted."""
+        scores = np.full(self._rows, -np.inf)
+        self.best(problem, scores)
+        return scores
+
+    def best(self, problem: Env, _scores: NDArray[np.float64] | None = None) -> int:
         """The admitted row with the highest score, or -1. Ties go to the first, and null scores are last."""
         if self._search:
             values = list(map(problem.get, self._plain))
@@ -67,11 +76,13 @@ class Scorer:
             except KeyError:
                 program = self._add_program(key, values)
             if program:
-                row = self._search(program.address, program.pack(*[values[i] for i in program.inputs]), None)
+                numbers = program.pack(*[values[i] for i in program.inputs])
+                row = self._search(program.address, numbers, None if _scores is None else _scores.ctypes.data)
                 if row == _NO_MEMORY:
                     raise MemoryError
                 return row
-        return best_row(self._ranker, self._features, self._admit, problem, self._rows)
+        scores = np.empty(self._rows) if _scores is None else _scores
+        return best_row(self._ranker, self._features, self._admit, problem, scores)
 
     def _add_program(self, key: tuple[object, ...], values: list[Value]) -> Program | None:
         inputs = [place for place, value in enumerate(values) if is_number(value)]

@@ -56,6 +56,11 @@ def test_just_outside_the_range_the_model_decides_and_far_outside_the_prior_veto
     assert rank(model_of(), [1, 20, 1.01], [1, 1, 0], m=2048) == ([0, 2, 1], "guarded", False)
 
 
+def test_an_equal_score_is_no_tie_with_an_unlisted_or_vetoed_variant():
+    ranking = rank_candidates(model_of("0"), SECONDS, env_of([20, 1, 1], 2048), np.array([True, False, True]))
+    assert (ranking.order.tolist(), ranking.tiers.tolist()) == ([2, 1, 0], [2, 1, 0])
+
+
 def test_a_prior_that_is_wrong_at_the_edge_or_silent_has_no_veto():
     for prior in (parse("kernel.x"), Lit(None)):
         assert rank(model_of(), [1, 20], [1, 1], m=2048, prior=prior) == ([1, 0], "shortlist", False)

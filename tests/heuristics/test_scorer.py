@@ -1,4 +1,3 @@
-import ctypes
 import math
 import platform
 import shutil
@@ -60,12 +59,9 @@ def both(build_dir, *args):
 def top_score(scorer, problem):
     """The winner's score as C computed it; this fails where the problem was not lowered."""
     scorer._programs.clear()
-    scorer.best(problem)
-    (program,) = scorer._programs.values()
-    numbers = [evaluate(Ref(scorer.names[place]), problem) for place in program.inputs]
-    top = ctypes.c_double()
-    scorer._search(program.address, program.pack(*numbers), ctypes.byref(top))
-    return top.value
+    score = scorer.scores(problem)[scorer.best(problem)]
+    assert all(scorer._programs.values())
+    return score
 
 
 def random_ranker(shapes=((13, 8), (20,), ())):
@@ -150,6 +146,8 @@ def test_admission_agrees_with_evaluate(build_dir, admit, env):
     for scorer in both(build_dir, parse("kernel.row * problem.sign"), admit, known(), len(NUMBERS)):
         assert scorer.best(env | {"problem.sign": -1}) == admitted[0]
         assert scorer.best(env | {"problem.sign": 1}) == admitted[-1]
+        scores = scorer.scores(env | {"problem.sign": 1})
+        assert set(np.flatnonzero(scores > -np.inf)) == set(admitted) - {-1}
 
 
 @needs_compiler
@@ -158,6 +156,7 @@ def test_admission_agrees_with_evaluate(build_dir, admit, env):
 def test_expression_scores_agree_with_evaluate(build_dir, score, env):
     fast, slow = both(build_dir, score, ALL, known(), len(NUMBERS))
     assert fast.best(env) == slow.best(env)
+    np.testing.assert_equal(fast.scores(env), slow.scores(env))
     if "log2" not in str(score):
         scores = [float(value) if isinstance(value, int | float) else None for value in by_row(score, env)]
         numbers = [value for value in scores if value is not None]

@@ -1,16 +1,19 @@
 import dataclasses
+import itertools
 import json
 import shutil
 
 import pytest
 
 import kernelpick as kp
+from kernelpick.heuristics.coverage import range_of
 from kernelpick.heuristics.selector import Wishes
 from kernelpick.heuristics.storage import FILTER_ROLE, RANKER_ROLE, load_model, save_model
 from kernelpick.models import installed_path, origin_of
 from kernelpick.registry import shipped
-from kernelpick.variants.expr import parse
+from kernelpick.variants.expr import Column, parse
 from kernelpick.variants.target import find_target
+from kernelpick.variants.template import TEMPLATE
 from support import id_of, launch, run_python, without_gpu, write_toy
 
 SHAPE = {"m": 64, "n": 4096, "k": 4096, "dtype": "bf16"}
@@ -45,6 +48,25 @@ def test_the_compiled_path_picks_what_the_explanation_does(target):
         for n, k in [(128, 16384), (4096, 4097), (28672, 512), (8, 8)]:
             problem = {"m": m, "n": n, "k": k, "dtype": "fp16", "target": target}
             assert engine.pick(**problem) == engine.explain(**problem).winner
+
+
+@pytest.mark.parametrize("wishes", [{}, {"knobs": {"split_k": 1}}, {"max_workspace": 0}])
+def test_picks_beyond_the_shortlist_need_no_general_round(copy, monkeypatch, wishes):
+    """The model knows only small m, and lists only variants that an odd k rules out."""
+    model, folder = load_model(SHIPPED_MODEL), copy / "models" / "sm_90"
+    template = kp.engine("gemm").pick(**H100 | {"m": 8192}).row[TEMPLATE]
+    tma = [row for row in model.shortlist if row[TEMPLATE] == template]
+    in_range = range_of({"problem.m": Column.of([1, 8])})
+    shutil.rmtree(folder)
+    save_model(dataclasses.replace(model, shortlist=tuple(tma), facts={}, in_range=in_range), folder)
+    engine = kp.engine(copy)
+    sizes = itertools.product((4, 12, 100, 5000), [(4096, 4096), (512, 4097), (64, 16384)])
+    problems = [H100 | {"m": m, "n": n, "k": k} | wishes for m, (n, k) in sizes]
+    explained = [engine.explain(**problem) for problem in problems]
+    listed = {(why.out_of_range, why.winner.row in tma) for why in explained}
+    assert listed >= {(False, False), (True, False), (True, True)}
+    monkeypatch.delattr("kernelpick.heuristics.rounds.Rounds.open")
+    assert [engine.pick(**problem) for problem in problems] == [why.winner for why in explained]
 
 
 def test_the_shipped_weights_are_not_subnormal():
