@@ -29,7 +29,9 @@ class Cache:
     """One part of the cache under `root`. Nothing is created until the first `put` or `lock`."""
 
     def __init__(self, root: Path, limit: float = SIZE_LIMIT, part: str = "binaries") -> None:
-        self.root, self.limit = Path(os.path.expandvars(root)), limit  # as diskcache would
+        # As diskcache would expand it, or its writes would go where no read looks.
+        self.root = Path(os.path.expandvars(os.path.expanduser(root))).absolute()  # noqa: PTH111
+        self.limit = limit
         self.folder = self.root / f"v{FORMAT}" / part
         self._resting_until = 0.0
 
