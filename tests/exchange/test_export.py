@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from hip_stand_in import toy as flydsl_toy
 
 import kernelpick as kp
 from kernelpick.jit.code_object import amdgpu_metadata
@@ -198,6 +199,17 @@ def test_a_decorated_template_keeps_its_ids_and_runs_once_its_dispatch_is_writte
     x = torch.randn(20, device=device)
     assert torch.equal(kp.engine(out)(x), 2 * x)
     assert kp.engine(out).pick(x).metadata["BLOCK"] == 16
+
+
+def test_a_decorated_flydsl_template_is_exported_as_one(cli, tmp_path):
+    pytest.importorskip("flydsl")
+    file, out = tmp_path / "exported_flydsl.py", tmp_path / "out"
+    decorators = '@kp.template(key=["n"], enum={"BLOCK": [64, 128]})\n@flyc.jit'
+    source = flydsl_toy.KERNELS.replace("from . import helpers", "import kernelpick as kp")
+    file.write_text(source.replace("@flyc.jit", decorators))
+    assert cli("export", f"{file}:scale", "-o", out).code == 0
+    assert cli("validate", out, "--json").json["valid"]
+    assert listed(cli, out) == listed(cli, f"{file}:scale")
 
 
 def test_a_template_of_python_objects_is_refused(cli, tmp_path):

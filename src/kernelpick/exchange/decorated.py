@@ -1,6 +1,5 @@
 """A decorated kernel's template as descriptors, with the same ids."""
 
-import inspect
 import shutil
 from pathlib import Path
 from typing import Any
@@ -19,9 +18,9 @@ DRAFT = (
 
 def write_template(kernel: FoundKernel, folder: Path) -> None:
     """Only a call has the grid and the arguments, so the dispatch is a draft, which a matcher holds back."""
-    spec, function = kernel.space.spec, kernel._runner.live.function
+    spec, params = kernel.space.spec, kernel._runner.live.names
     (pack,), (template,) = spec.packs, spec.templates
-    params = list(inspect.signature(function).parameters)
+    own = template.sources[None]
     for (name, stored), value in kernel.space._objects.items():
         if name == "pre_hook" or type(stored) is not type(value):
             raise InputError(
@@ -59,8 +58,8 @@ def write_template(kernel: FoundKernel, folder: Path) -> None:
     matchers = [write("draft.umd.json", DRAFT, {"scope": "graph", "criteria": "device.cu_count < 0"})]
     for index, (name, rule) in enumerate(rules.items()):
         matchers.append(write(f"rule{index}.umd.json", name, {"scope": "kernel", "criteria": rule.to_json()}))
-    shutil.copyfile(function.__code__.co_filename, folder / "kernels.py")
-    source = {"kind": "triton", "source": "kernels.py", "entry": function.__name__}
+    shutil.copyfile(own.path, folder / "kernels.py")
+    source = {"kind": own.kind, "source": "kernels.py", "entry": own.entry}
     ukd = {"kernel_source": source, **_space(template), "provenance": {"kernel": spec.name}}
     ued = {
         "metadata": write("fields.kmd.json", "fields", {"fields": fields}),

@@ -36,4 +36,4 @@ def round_problems(signature: Signature) -> list[Problem]:
     if not problems:
         example = ",".join(f"{name}=..." for name in needed)
         raise InputError(f"a code object is compiled for a kind of problem; give -p {example} or --problems")
-    return list(dict.fromkeys(problems))
+    return problems
