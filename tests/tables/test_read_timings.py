@@ -113,6 +113,17 @@ def test_nulls_and_facts(read):
     assert timings.records("compiled") == [{"registers": 36}, {"registers": 40}]
 
 
+@pytest.mark.parametrize("form", ["json", "parquet"])
+def test_a_problem_may_hold_a_formats_own_null(read, form):
+    pytest.importorskip("pyarrow")
+    table = pd.DataFrame({"window": pd.array([None, 4], "Int64"), "block": 16, "time": 1.5})
+    with pytest.warns(KernelpickWarning, match="window has no value in 1 row"):
+        timings = read(
+            table.to_json(orient="records") if form == "json" else table.to_parquet(), ["window"], ["block"]
+        )
+    assert timings.records("problem") == [{"window": None}, {"window": 4}]
+
+
 def test_three_decimals_throughout_are_decimals(read):
     assert list(read("m;block;time\n1;2;1,234\n1;4;12,500\n", ["m"], ["block"]).time) == [1.234, 12.5]
 

@@ -118,7 +118,7 @@ def _check_gaps(cells: Cells, values: list[Value], may_be_empty: bool) -> None:
         for code, value in enumerate(values)
         if value is None and cells.texts[code].lower() not in ("none", "null")
     ]
-    if gaps and not may_be_empty:
+    if gaps and not (may_be_empty or cells.table.typed):  # the null of JSON and Parquet is read as a gap
         raise cells.fault(gaps[0], "; fill it in, or write null if the problem has no such value")
     if gaps:
         rows = np.isin(cells.codes, gaps).sum()
