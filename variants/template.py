@@ -48,6 +48,19 @@ class Template:
         """The size of the space before constraints and repeats are dropped."""
         return sum(math.prod(map(len, block.values())) for block in self.blocks)
 
+    @cached_property
+    def _idle(self) -> frozenset[str]:
+        """The fields that stay at their default throughout the space."""
+        return frozenset(
+            name
+            for name, field in self.fields.items()
+            if field.has_default and all(block[name] == (field.default,) for block in self.blocks)
+        )
+
+    def shown(self, metadata: Metadata) -> Metadata:
+        """The values worth printing: no null, and no field that this template leaves at its default."""
+        return {name: value for name, value in metadata.items() if not (value is None or name in self._idle)}
+
     def runs_on(self, arch: str) -> bool:
         return not self.arch or arch in self.arch
 
@@ -112,7 +125,8 @@ class Variant:
         return hash(self.id)
 
     def __str__(self) -> str:
-        return " ".join(f"{name}={value}" for name, value in self.metadata.items() if value is not None)
+        shown = self.template.shown(self.metadata)
+        return " ".join(f"{name}={value}" for name, value in shown.items()) or self.template.name
 
     def __repr__(self) -> str:
         return f"<Variant {self.id} of {self.template.name}: {self}>"

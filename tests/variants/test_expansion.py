@@ -108,3 +108,12 @@ def test_a_space_too_large_to_list_can_still_be_asked(tmp_path):
     assert engine.find(point, {}).metadata["num_warps"] == 1
     assert engine.find(point | {"f0": 3}, {}) is None
     assert engine.find(point | {"f1": 10}, {}) is None
+
+
+def test_a_variant_prints_only_what_its_template_chooses(expand):
+    assert [str(each) for each in expand(enum={"block": [32]})] == ["block=32"]
+    varied = expand(enum={"block": [32], "num_warps": [1, 2]})
+    assert [str(each) for each in varied] == ["block=32 num_warps=1", "block=32 num_warps=2"]
+    assert str(expand(metadata={"num_warps": 2})[0]) == "block=32 num_warps=2"
+    (plain,) = expand([WARPS, BLOCK | {"default_value": 32}], fields=[])
+    assert (str(plain), plain.to_json()["metadata"]) == ("toy", {"num_warps": 1, "block": 32})

@@ -51,9 +51,8 @@ def _show_funnel(engine: Engine, problems: dict[str, Problem], target: Target) -
 
     print(f"\nFrom catalog to winner on {target}\n")
     whys = [engine._explain(problem, target, Wishes()) for problem in problems.values()]
-    fields = [
-        name for name in engine._spec.fields if any(why.winner.metadata[name] is not None for why in whys)
-    ]
+    shown = [why.winner.template.shown(why.winner.metadata) for why in whys]
+    fields = [name for name in engine._spec.fields if any(name in each for each in shown)]
     rows = []
     for label, why in zip(problems, whys, strict=True):
         sizes = [why.problem.values[name] for name in "nk"]
@@ -63,8 +62,7 @@ def _show_funnel(engine: Engine, problems: dict[str, Problem], target: Target) -
 
 
 def _compile_for(target: Target, engine: Engine, problems: dict[str, Problem]) -> None:
-    from kernelpick import settings
-    from kernelpick.cache import Cache
+    from kernelpick import settings, stores
     from kernelpick.heuristics.selector import Wishes
     from kernelpick.jit.compiler import Compiler
 
@@ -79,7 +77,7 @@ def _compile_for(target: Target, engine: Engine, problems: dict[str, Problem]) -
     )
 
     # A new compiler remembers nothing, so these come from the disk, as in another process.
-    fresh = Compiler(Cache(settings.cache_dir()), settings.compile_timeout())
+    fresh = Compiler(stores.binary_cache(), settings.compile_timeout())
     start = time.perf_counter()
     hits = sum(fresh.get(request, target).cached for request in requests)
     print(
