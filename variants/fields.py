@@ -1,6 +1,7 @@
 """Typed, named values: the fields that make up a variant, and the symbols that make up a problem."""
 
 import math
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral, Real
@@ -52,7 +53,8 @@ class Field:
     def read(self, text: str) -> Value:
         """The value that this text stands for, on a command line or in a table."""
         text = text if self.type == "string" else text.strip()
-        if self.nullable and text in ("", "null"):
+        nulls = ("", "null") if self.type == "string" else ("", "null", "None")
+        if self.nullable and text in nulls:
             return None
         value: object = text
         try:
@@ -87,6 +89,11 @@ class Field:
                 items = tuple(map(_integer, value))
                 return None if None in items else items
         return None
+
+
+def split_values(text: str) -> list[str]:
+    """The parts between commas, such as those of `m=64,dims=[4,8]`. A list in brackets stays whole."""
+    return list(filter(None, map(str.strip, re.split(r",(?![^\[(]*[\])])", text))))
 
 
 def _integer(value: object) -> int | None:

@@ -188,7 +188,7 @@ class Signature:
         """The problem with these symbols. Any that `layouts` implies may be left out."""
         self.check_runnable()
         if not values.keys() <= self.symbols.keys():
-            self._symbol(min(values.keys() - self.symbols.keys()))
+            self.symbol(min(values.keys() - self.symbols.keys()))
         origins: dict[str, str] = {}
         if layouts:
             values = dict(values)
@@ -211,9 +211,9 @@ class Signature:
     def read(self, texts: Mapping[str, str]) -> Problem:
         """The problem whose symbols are given as text."""
         self.check_runnable()
-        return self.problem({name: self._symbol(name).read(text) for name, text in texts.items()})
+        return self.problem({name: self.symbol(name).read(text) for name, text in texts.items()})
 
-    def _symbol(self, name: str) -> Field:
+    def symbol(self, name: str) -> Field:
         if name not in self.symbols:
             raise InputError(f"the problem has no {name!r}; {suggest(name, self.symbols)}")
         return self.symbols[name]

@@ -27,6 +27,14 @@ def test_round_trip(tmp_path, value):
     assert Cache(tmp_path).get("other") is None
 
 
+def test_a_home_that_no_shell_expanded_is_read_where_it_is_written(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    Cache(Path("~/cache")).put("key", b"value")
+    assert Cache(Path("~/cache")).get("key") == b"value"
+    assert [each.name for each in tmp_path.iterdir()] == ["home"]
+
+
 def test_reading_creates_nothing(tmp_path):
     assert Cache(tmp_path / "cache").get("key") is None
     assert list(tmp_path.iterdir()) == []
@@ -177,6 +185,7 @@ def test_the_command_lists_verifies_and_clears(cli, tmp_path, monkeypatch):
         stores.binary_cache().put(key, value)
     stores.timings_cache().put("times", b"[1]")
     assert counts() == [[2], []]
+    assert "cache clear --json" in cli("cache", "--json", "clear").refused()
     (file,) = tmp_path.rglob("*.val")
     file.write_bytes(LARGE)
     file.with_name(f"{0:028}.val").write_bytes(b"of a writer that was killed")

@@ -122,3 +122,25 @@ def test_expanding_to_nothing_is_not_silent(cli, tmp_path):
     ran = cli("expand", write_toy(tmp_path, ukd={"constraints": ["block < 0"]}), "--count")
     assert (ran.code, ran.out) == (0, "0\n")
     assert "has no variant" in ran.err
+
+
+def test_a_printed_problem_can_be_given_back(cli, tmp_path):
+    symbols = [
+        {"name": "n", "type": "int"},
+        {"name": "dims", "type": "int_list"},
+        {"name": "limit", "type": "int", "nullable": True, "default_value": None},
+    ]
+    command = ["explain", write_toy(tmp_path, ued={"problem": symbols}), "--target", "h100", "-p"]
+    printed = cli(*command, "n=64,dims=[4,8]").out.splitlines()[0].partition("(h100): ")[2]
+    assert cli(*command, printed, "--json").json["problem"] == {"n": 64, "dims": [4, 8], "limit": None}
+
+
+def test_a_bundle_may_vary_a_symbol_from_null(cli, tmp_path):
+    symbols = [
+        {"name": "n", "type": "int"},
+        {"name": "mode", "type": "string", "enum": ["a"], "nullable": True},
+    ]
+    toy, table = write_toy(tmp_path / "toy", ued={"problem": symbols}), tmp_path / "p.csv"
+    table.write_text("n\n64\n")
+    ran = cli("bundle", toy, "--problems", table, "--vary", "mode=null,a", "--target", "h100", "--count")
+    assert ran.out.endswith(" and 2 calls\n"), ran.err

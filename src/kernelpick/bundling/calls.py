@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from kernelpick import logs
 from kernelpick.heuristics.wishes import Wishes
 from kernelpick.tables.problems import read_problems
-from kernelpick.variants.errors import InputError, KernelpickWarning, NewerFormatError, check_format, suggest
+from kernelpick.variants.errors import InputError, KernelpickWarning, NewerFormatError, check_format
 from kernelpick.variants.expr import Value
-from kernelpick.variants.fields import Field
+from kernelpick.variants.fields import Field, split_values
 from kernelpick.variants.problem import Layout, Problem, Signature
 
 MOST_CALLS = 1_000_000  # some minutes of picking
@@ -32,16 +32,14 @@ def read_ranges(text: str, signature: Signature) -> Ranges:
     """`m=1..64,128..4096:128,n=4096,11008`. A part without a name adds to the one before."""
     ranges: dict[str, list[Value]] = {}
     name = None
-    for part in filter(None, map(str.strip, re.split(r",(?![^\[]*\])", text))):
+    for part in split_values(text):
         if "=" in part:
             name, part = (piece.strip() for piece in part.split("=", 1))
-            if name not in signature.symbols:
-                raise InputError(f"the problem has no {name!r}; {suggest(name, signature.symbols)}")
             if name in ranges:
                 raise InputError(f"{name} is given twice; list its values, as in {name}=1,2")
         if name is None:
             raise InputError(f"{part!r} is not of the form name=value")
-        ranges.setdefault(name, []).extend(_values(signature.symbols[name], part))
+        ranges.setdefault(name, []).extend(_values(signature.symbol(name), part))
     return ranges
 
 
@@ -53,7 +51,7 @@ def calls_of_table(file: str, signature: Signature, varying: Ranges) -> list[Cal
     """The table needs no column for what is to be varied."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* its column .* overrides ")  # `varied` overrides it in turn
-        fixed = {name: str(values[0]) for name, values in varying.items()}
+        fixed = {name: "null" if first is None else str(first) for name, (first, *_) in varying.items()}
         return [Call(problem) for problem in read_problems(file, signature, fixed)]
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from kernelpick.cli.common import JsonOption, print_json, print_table, resolve_target
+from kernelpick.cli.common import JsonOption, counted, print_json, print_table, resolve_target
 from kernelpick.variants.errors import InputError, KernelpickError
 
 BundlesArgument = Annotated[
@@ -88,9 +88,9 @@ def bundle(
     wanted = build.wanted_by(parts)
     build.report_refusals(parts)
     result: dict[str, object] = {"binaries": build.count(wanted)}
-    say(_some(build.count(wanted), "binary"))
+    say(_binaries(build.count(wanted)))
     for part in parts:
-        sizes = f"{_some(len(part.variants), 'variant')} and {_some(part.calls, 'call')}"
+        sizes = f"{counted(len(part.variants), 'variant')} and {counted(part.calls, 'call')}"
         say(f"  {part.spec.name} on {part.target}: {len(part.requests):,} for {sizes}")
     if out and not only_count:
         compiled = build.build(parts, wanted, out, jobs or len(os.sched_getaffinity(0)), say)
@@ -98,7 +98,7 @@ def bundle(
         failed = build.count([(part, each) for part in parts for each in part.failed])
         size = bytes_in(out)
         result = {"binaries": total - failed, "failed": failed, "compiled": compiled, "bytes": size}
-        say(f"Wrote {out}: {_some(total - failed, 'binary')}, {compiled:,} compiled now; {_size(size)}")
+        say(f"Wrote {out}: {_binaries(total - failed)}, {compiled:,} compiled now; {_size(size)}")
         say(f"Serve with KERNELPICK_BUNDLE={out.absolute()} KERNELPICK_NO_COMPILE=1")
     if as_json:
         print_json(result)
@@ -107,6 +107,8 @@ def bundle(
 def _by_default(context: typer.Context, as_json: JsonOption = False) -> None:
     if context.invoked_subcommand is None:
         list_entries(as_json=as_json)
+    elif as_json:
+        raise InputError(f"--json goes last, as in `kernelpick cache {context.invoked_subcommand} --json`")
 
 
 def list_entries(bundles: BundlesArgument = None, as_json: JsonOption = False) -> None:
@@ -168,11 +170,11 @@ def warm(bundles: BundlesArgument = None, as_json: JsonOption = False) -> None:
     if as_json:
         print_json({"loaded": loaded, "folder": folder})
     else:
-        print(f"Loaded {_some(loaded, 'binary')}. The launchers are in {folder}.")
+        print(f"Loaded {_binaries(loaded)}. The launchers are in {folder}.")
 
 
-def _some(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun.replace('ary', 'arie')}s"
+def _binaries(count: int) -> str:
+    return counted(count, "binary", "binaries")
 
 
 def _size(size: float) -> str:

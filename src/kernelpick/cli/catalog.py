@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from kernelpick.cli.choosing import BackendOption, KnobOption, VariantOption, find_decorated, read_wishes
 from kernelpick.cli.common import (
     EngineArgument,
     JsonOption,
@@ -20,23 +21,11 @@ from kernelpick.cli.common import (
     read_pairs,
     resolve_target,
 )
-from kernelpick.variants.errors import InputError, KernelpickWarning
-
-if TYPE_CHECKING:
-    from kernelpick.decorated.lookup import FoundKernel
-    from kernelpick.heuristics.selector import Wishes
-    from kernelpick.variants.engine import EngineSpec
+from kernelpick.variants.errors import KernelpickWarning
 
 ProblemOption = Annotated[
     list[str] | None,
     typer.Option("--problem", "-p", help="Such as m=64,n=4096,k=4096,dtype=bf16, for contiguous tensors."),
-]
-VariantOption = Annotated[str | None, typer.Option(help="Use the variant with this id.")]
-KnobOption = Annotated[
-    list[str] | None, typer.Option(help="Field values to keep, such as split_k=1, or pack=NAME.")
-]
-BackendOption = Annotated[
-    str | None, typer.Option(help="Use only this back end's variants: triton or flydsl.")
 ]
 
 
@@ -52,7 +41,7 @@ def expand(
     from kernelpick import registry
     from kernelpick.runtime import Engine
 
-    kernel = _decorated(engine)
+    kernel = find_decorated(engine)
     opened = Engine(kernel.space.spec) if kernel else registry.engine(engine)
     variants = opened.variants(target)
     if not len(variants):
@@ -83,15 +72,15 @@ def explain(
     from kernelpick import registry
 
     texts = read_pairs("-p", problem or [])
-    if kernel := _decorated(engine):
+    if kernel := find_decorated(engine):
         explanation = kernel.explain(
-            texts, resolve_target(target), _wishes(kernel.space.spec, variant, knob, backend)
+            texts, resolve_target(target), read_wishes(kernel.space.spec, variant, knob, backend)
         )
     else:
         opened = registry.engine(engine)
         read = opened._spec.signature.read(texts)
         explanation = opened._explain(
-            read, resolve_target(target), _wishes(opened._spec, variant, knob, backend)
+            read, resolve_target(target), read_wishes(opened._spec, variant, knob, backend)
         )
     if as_json:
         print_json(explanation.to_json())
@@ -116,7 +105,7 @@ def compile(
     read = opened._spec.signature.read(read_pairs("-p", problem or []))
     chosen = resolve_target(target)
     program, binaries, passed_over = opened._build(
-        read, chosen, _wishes(opened._spec, variant, knob, backend)
+        read, chosen, read_wishes(opened._spec, variant, knob, backend)
     )
     make_folder(out)
     launches = []
@@ -148,21 +137,3 @@ def compile(
         print_table(list(launches[0]), [list(launch.values()) for launch in launches])
     else:
         print("The problem is empty, so there is nothing to launch.")
-
-
-def _decorated(name: str) -> FoundKernel | None:
-    if not name.rpartition(":")[0].endswith(".py"):
-        return None
-    from kernelpick.decorated.lookup import FoundKernel
-
-    return FoundKernel(name)
-
-
-def _wishes(engine: EngineSpec, variant: str | None, knobs: list[str] | None, backend: str | None) -> Wishes:
-    from kernelpick.heuristics.wishes import Wishes, read_knobs
-
-    texts = read_pairs("--knob", [*(knobs or []), *([f"backend={backend}"] if backend else [])])
-    try:
-        return Wishes(variant, read_knobs(engine, texts))
-    except InputError as error:
-        raise InputError(f"{'--knob' if knobs else '--backend'}: {error}") from None

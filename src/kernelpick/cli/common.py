@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,6 +12,8 @@ import typer
 from kernelpick.variants.errors import InputError
 
 if TYPE_CHECKING:
+    from rich.progress import Progress
+
     from kernelpick.variants.target import Target
 
 EngineArgument = Annotated[
@@ -39,16 +40,23 @@ def resolve_target(name: str | None) -> Target:
 
 def read_pairs(option: str, texts: Iterable[str]) -> dict[str, str]:
     """`m=64,n=4096`, given once or in parts."""
+    from kernelpick.variants.fields import split_values
+
     pairs: dict[str, str] = {}
     for text in texts:
-        for part in filter(str.strip, re.split(r",(?![^\[]*\])", text)):
+        for part in split_values(text):
             name, equals, value = (piece.strip() for piece in part.partition("="))
             if not (name and equals):
-                raise InputError(f"{option}: {part.strip()!r} is not of the form name=value")
+                raise InputError(f"{option}: {part!r} is not of the form name=value")
             if name in pairs:
                 raise InputError(f"{option}: {name} is given twice")
             pairs[name] = value
     return pairs
+
+
+def read_names(text: str | None) -> list[str]:
+    """`m,n,k`."""
+    return [name.strip() for name in (text or "").split(",") if name.strip()]
 
 
 def make_folder(path: Path) -> None:
@@ -56,6 +64,19 @@ def make_folder(path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make the folder {path}: {error.strerror}") from None
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def progress_bar() -> Progress:
+    """On stderr, and only in a terminal. It is gone once the work is done."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True, highlight=False)
+    return Progress(console=console, transient=True, disable=not console.is_terminal)
 
 
 def printable(text: str) -> str:

@@ -11,16 +11,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kernelpick.cli.catalog import BackendOption, KnobOption, VariantOption, _decorated, _wishes
+from kernelpick.cli.choosing import BackendOption, KnobOption, VariantOption, find_decorated, read_wishes
 from kernelpick.cli.common import (
     JsonOption,
+    counted,
     print_json,
     print_table,
     printable,
+    progress_bar,
     read_pairs,
     resolve_target,
 )
-from kernelpick.cli.validate import counted
 from kernelpick.variants.errors import InputError, KernelpickError, KernelpickWarning
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ def import_configs(
         if len(families) > 1:
             names = f"{families[0].name} and {families[1].name}"
             raise InputError(f"--install takes one kernel's files for one GPU; these include {names}")
-        kernel = _decorated(install)
+        kernel = find_decorated(install)
         spec = kernel.space.spec if kernel else registry.engine(install)._spec
         model = winners.lookup_model(families[0], spec)
         destination = winners.destination(model, spec, force=force)
@@ -147,7 +148,9 @@ def export(
     spec.signature.check_runnable()
     if out.resolve().is_relative_to(spec.folder):
         raise InputError(f"{out} would be a second engine in {spec.folder}; name a folder outside it")
-    choice = Choice(_wishes(spec, variant, knob, backend), top, shortlist, sampled=not (given or problems))
+    choice = Choice(
+        read_wishes(spec, variant, knob, backend), top, shortlist, sampled=not (given or problems)
+    )
     with new_folder(out) as staged:
         chosen = _amd_target(target, engine, out)
         read = _problems(spec, given, problems)
@@ -216,16 +219,12 @@ def _problems(spec: EngineSpec, given: dict[str, str], table: Path | None) -> li
 
 @contextmanager
 def _progress(arch: str) -> Iterator[Callable[[int, int], None]]:
-    from rich.console import Console
-    from rich.progress import Progress
-
     def show(done: int, total: int) -> None:
         if not done and total > _MANY:
-            console.print(f"Compiling {total:,} kernels for {arch}; -p, --top or --knob would choose fewer.")
+            bar.print(f"Compiling {total:,} kernels for {arch}; -p, --top or --knob would choose fewer.")
         bar.update(task, completed=done, total=total)
 
-    console = Console(stderr=True, highlight=False)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+    with progress_bar() as bar:
         task = bar.add_task("Compiling", total=None)
         yield show
 

@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from kernelpick.cli.common import JsonOption, TargetOption, print_json, print_table, resolve_target
+from kernelpick.cli.common import (
+    JsonOption,
+    TargetOption,
+    print_json,
+    print_table,
+    progress_bar,
+    read_names,
+    resolve_target,
+)
 from kernelpick.variants.errors import InputError, KernelpickError, KernelpickWarning
 
 if TYPE_CHECKING:
@@ -183,8 +191,8 @@ def _read(sources: list[Path], columns: _Columns, target: str | None, model: Mod
 
     known = schema_of(model) if model else Schema({}, {})
     problem, variant = (
-        _names(columns.problem) or [*known.problem],
-        _names(columns.variant) or [*known.variant],
+        read_names(columns.problem) or [*known.problem],
+        read_names(columns.variant) or [*known.variant],
     )
     needed = {"--problem": problem, "--variant": variant, "--time": columns.time}
     if not (problem and variant and columns.time):
@@ -193,13 +201,9 @@ def _read(sources: list[Path], columns: _Columns, target: str | None, model: Mod
     chosen = model.target if model and not target else resolve_target(target)
     like, words = known.problem | known.variant, words_of(model) if model else None
     timings = read_timings(
-        sources[0], problem, variant, columns.time, _names(columns.facts), like=like, words=words
+        sources[0], problem, variant, columns.time, read_names(columns.facts), like=like, words=words
     )
     return Recorded(timings, chosen, {})
-
-
-def _names(columns: str | None) -> list[str]:
-    return [name.strip() for name in (columns or "").split(",") if name.strip()]
 
 
 def _installed_places(recorded: Recorded) -> list[Path]:
@@ -234,13 +238,9 @@ def _check_folds(recorded: Recorded, folds: int) -> None:
 
 
 def _cross_validate(recorded: Recorded, folds: int, seed: int) -> Evaluation:
-    from rich.console import Console
-    from rich.progress import Progress
-
     from kernelpick.heuristics.evaluation import cross_validate
 
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+    with progress_bar() as bar:
         task = bar.add_task(f"Fitting {folds} models", total=folds)
         timings, target, _ = recorded
         return cross_validate(timings, target, folds=folds, seed=seed, on_fold=lambda: bar.advance(task))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kernelpick.cli.common import JsonOption, print_json, read_pairs, resolve_target
+from kernelpick.cli.common import JsonOption, print_json, read_names, read_pairs, resolve_target
 from kernelpick.variants.errors import InputError, KernelpickError
 
 if TYPE_CHECKING:
@@ -80,11 +80,10 @@ def sweep(
             raise InputError(f"--replay needs {', '.join(missing)}")
         from kernelpick.tuning.workflow import tune_table
 
-        sizes, choices = ([name.strip() for name in each.split(",")] for each in (problem, variant))
         result = tune_table(
             replay,
-            sizes,
-            choices,
+            read_names(problem),
+            read_names(variant),
             time,
             resolve_target(target),
             out,

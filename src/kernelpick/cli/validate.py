@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kernelpick.cli.common import JsonOption, print_json, printable
+from kernelpick.cli.common import JsonOption, counted, print_json, printable
 from kernelpick.variants.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -73,7 +73,3 @@ def _print(report: Report) -> None:
         sizes += [] if engine.variants is None else [counted(engine.variants, "variant")]
         print(f"{engine.name}: {', '.join(sizes)}{'' if engine.runnable else '; only hipDNN can run it'}")
     print(f"No faults in {counted(report.files, 'descriptor')}{'' if report.engines else ', and no engine'}.")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

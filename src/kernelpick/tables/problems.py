@@ -11,7 +11,7 @@ from kernelpick.tables.numbers import Numbers
 from kernelpick.tables.table import Cells, Table, folded
 from kernelpick.tables.values import FLAGS
 from kernelpick.variants.dtypes import DTYPES, dtype_name
-from kernelpick.variants.errors import InputError, KernelpickWarning, suggest
+from kernelpick.variants.errors import InputError, KernelpickWarning
 from kernelpick.variants.expr import Value
 from kernelpick.variants.fields import Field
 from kernelpick.variants.problem import Problem, Signature
@@ -22,11 +22,7 @@ def read_problems(
 ) -> list[Problem]:
     """A problem for each distinct row. `fixed` gives, as text, symbols that the table leaves out."""
     symbols = signature.symbols
-    given = {}
-    for name, text in (fixed or {}).items():
-        if name not in symbols:
-            raise InputError(f"the problem has no {name!r}; {suggest(name, symbols)}")
-        given[name] = symbols[name].read(text)
+    given = {name: signature.symbol(name).read(text) for name, text in (fixed or {}).items()}
     table = read_table(Path(path), list(symbols))
     places = {name: place for name in symbols if (place := table.find(name)) is not None}
     for name, symbol in symbols.items():
