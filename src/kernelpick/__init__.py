@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kernelpick import ops as ops
+    from kernelpick.cache import CacheWarning as CacheWarning
     from kernelpick.decorated.api import autotune as autotune
     from kernelpick.decorated.api import template as template
     from kernelpick.decorated.patch import patch_triton as patch_triton
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 
 # The public names, each imported on first use: `import kernelpick` must not wait for torch or NumPy.
 _HOMES = {
+    "CacheWarning": "cache",
     "CompileError": "jit.backend",
     "Engine": "runtime",
     "InputError": "variants.errors",

@@ -6,6 +6,7 @@ from uuid import UUID
 from kernelpick.heuristics.wishes import Wishes, read_knobs
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError
+from kernelpick.variants.fields import split_values
 
 _FORM = "write NAME:ID or NAME:FIELD=VALUE,FIELD=VALUE, with ';' between pins"
 
@@ -44,7 +45,7 @@ def _parse(text: str) -> dict[str, str | dict[str, str]]:
 
 
 def _knobs(text: str) -> dict[str, str] | None:
-    parts = [part.partition("=") for part in text.split(",")]
+    parts = [part.partition("=") for part in split_values(text)]
     knobs = {name.strip(): value.strip() for name, equals, value in parts if equals and name.strip()}
     return knobs if len(knobs) == len(parts) else None
 

@@ -12,7 +12,7 @@ import torch
 import kernelpick as kp
 from kernelpick.bundling.build import check_destination
 from kernelpick.bundling.calls import Call, varied
-from kernelpick.cache import Bundle, CacheWarning
+from kernelpick.cache import Bundle
 from kernelpick.cache.bundle import write_bundle
 from kernelpick.cache.entry import digest
 from kernelpick.heuristics.selector import Wishes
@@ -165,14 +165,14 @@ def test_damage_is_never_served(built, serve, tmp_path):
         file.write_bytes(file.read_bytes()[:-1])
     serve(copy)
     with (
-        pytest.warns(CacheWarning, match="is damaged"),
+        pytest.warns(kp.CacheWarning, match="is damaged"),
         pytest.raises(MissingBinaryError, match="is damaged"),
     ):
         fetch(kp.engine(built[0]), n=64)
     with pytest.raises(MissingBinaryError, match="is damaged"):  # though this call reads no damaged file
         fetch(kp.engine(built[0]), n=2**31)
     serve(copy, built[1])
-    with pytest.warns(CacheWarning, match="is damaged"):
+    with pytest.warns(kp.CacheWarning, match="is damaged"):
         assert fetch(kp.engine(built[0]), n=64).binaries[0].cached
     (copy / "bundle.json").write_text((copy / "bundle.json").read_text().replace("132", "133"))
     serve(built[1], copy)

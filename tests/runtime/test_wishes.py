@@ -9,7 +9,7 @@ import kernelpick as kp
 from kernelpick.pins import pinned
 from kernelpick.registry import shipped
 from kernelpick.variants.expr import evaluate
-from support import launch, run_python, without_gpu, write_toy
+from support import launch, run_python, toy_descriptors, without_gpu, write_toy
 
 DEEP = {"m": 8, "n": 128, "k": 16384, "dtype": "fp16", "target": "h100"}  # its pick has a split
 
@@ -35,6 +35,18 @@ def started_with(monkeypatch):
 def test_knobs_from_the_environment(started_with, text):
     picked = started_with(PIN=text).pick(**DEEP).metadata
     assert (picked["split_k"], picked["block_k"]) == (1, 32)
+
+
+def test_a_knob_from_the_environment_may_be_a_list(tmp_path, monkeypatch):
+    fields = [
+        *toy_descriptors()["kmd"]["fields"],
+        {"name": "tile", "type": "int_list", "enum": [[1, 2], [2, 1]]},
+    ]
+    toy = write_toy(tmp_path, kmd={"fields": fields})
+    for tile in ([1, 2], [2, 1]):
+        monkeypatch.setenv("KERNELPICK_PIN", f"scale:tile={tile},block=64")
+        picked = kp.engine(toy).pick(n=256, target="h100").metadata
+        assert (picked["tile"], picked["block"]) == (tuple(tile), 64)
 
 
 def test_a_pin_for_another_engine_is_no_pin(started_with):
