@@ -17,6 +17,7 @@ from kernelpick.variants.target import Target
 from kernelpick.variants.template import TEMPLATE, Metadata, Variant
 
 MOST_LISTED = 50_000  # points before constraints; a larger space is sampled
+MOST_PROBED = 1000  # variants, among which one is sought for each problem
 
 
 class EngineSpace:
@@ -51,11 +52,7 @@ class EngineSpace:
     @cached_property
     def families(self) -> Sequence[int]:
         """Problems are of one family when one variant needs the same binaries for them."""
-        firsts = [
-            Variant(template, {name: values[0] for name, values in template.blocks[0].items()})
-            for pack in self._packs
-            for template in pack.templates[:1]
-        ]
+        probes = self._probes()
         known: list[dict[Variant, Hashable]] = []  # for each family, what each of those needs
         families = []
         for place, problem in enumerate(self.bound):
@@ -63,7 +60,7 @@ class EngineSpace:
                 variant: tuple(
                     step.request for step in lower(self.engine, variant, problem, self.target).steps
                 )
-                for variant in firsts
+                for variant in probes
                 if self._applies_to(variant)[place]
             }
             number = next((at for at, other in enumerate(known) if _agree(needs, other)), len(known))
@@ -73,12 +70,33 @@ class EngineSpace:
             families.append(number)
         return families
 
+    def _probes(self) -> list[Variant]:
+        """Variants to tell families by: each pack's first, and others for the problems that those leave."""
+        probes = [
+            Variant(template, {name: values[0] for name, values in template.blocks[0].items()})
+            for pack in self._packs
+            for template in pack.templates[:1]
+        ]
+        reached = np.zeros(len(self.problems), dtype=bool)
+        for variant in probes:
+            reached |= self._applies_to(variant)
+        others = [] if reached.all() else self._listed() or []
+        for variant in others[:: len(others) // MOST_PROBED + 1]:
+            if (self._applies_to(variant) & ~reached).any():
+                probes.append(variant)
+                reached |= self._applies_to(variant)
+        return probes
+
     def listed(self) -> Sequence[Metadata] | None:
+        variants = self._listed()
+        return None if variants is None else [variant.row for variant in variants]
+
+    def _listed(self) -> list[Variant] | None:
         if sum(template.points for template in self.engine.templates) > MOST_LISTED:
             return None
         catalog = self.engine.expand(self._context)
         swept = {template.id for template in self._templates}
-        return [variant.row for variant in catalog if variant.template.id in swept]
+        return [variant for variant in catalog if variant.template.id in swept]
 
     def holds(self, point: Metadata) -> bool:
         return self.find(point) is not None
