@@ -7,10 +7,12 @@ from itertools import product
 
 import pytest
 
-from kernelpick.tuning import folder
+import kernelpick as kp
+from kernelpick.tuning import folder, workflow
 from kernelpick.tuning.recorded import read_sweeps
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.fields import Field
+from support import write_toy
 
 pytestmark = pytest.mark.usefixtures("brief")
 
@@ -108,3 +110,20 @@ def test_values_read_back_exactly():
     field = Field("mode", "string")
     values = [None, "", '""', '"', "none", "null", " a,b "]
     assert [folder._read(field, folder._cell(value)) for value in values] == values
+
+
+def test_a_sweep_that_is_carried_on_is_not_compared_with_its_own_model(cli, table, tmp_path):
+    engine = kp.engine(write_toy(tmp_path / "engine"))._spec
+
+    def install(name, budget, seed):
+        options = ["--budget", budget, "--seed", seed, "--no-fit", "-o", tmp_path / name]
+        assert cli("sweep", "--replay", table, *FLAGS, *options).code == 0
+        return workflow._install(engine, folder.RunFolder(tmp_path / name), force=False)
+
+    first = install("run", "20%", 0)
+    assert first["verdict"] == "no model to compare with"
+    assert install("run", "30%", 0) == {
+        "installed": first["installed"],
+        "verdict": "replaced this sweep's earlier model, with no comparison",
+    }
+    assert "held-out problems" in install("other", "20%", 1)["verdict"]

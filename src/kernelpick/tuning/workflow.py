@@ -17,7 +17,7 @@ from kernelpick.heuristics.model import Model
 from kernelpick.heuristics.search.space import OK, REJECTING, Outcome, Visit
 from kernelpick.heuristics.selector import Selector
 from kernelpick.heuristics.shortlisted import Shortlisted
-from kernelpick.heuristics.storage import save_model
+from kernelpick.heuristics.storage import load_model, save_model
 from kernelpick.jit.backend import context_of
 from kernelpick.jit.device import INTERPRETER
 from kernelpick.models import installed_path, shipped_path
@@ -145,13 +145,21 @@ def remember_faults(engine: EngineSpec, outcomes: Sequence[Outcome], rig: Rig) -
 def _install(engine: EngineSpec, folder: RunFolder, force: bool) -> dict[str, Any]:
     timings, target, origin = read_sweeps([folder.path])
     place = installed_path(engine, target.arch)
-    rivals = [shipped_path(engine, target.arch)]
+    rivals, seed = [shipped_path(engine, target.arch)], folder.settings["seed"]
+    # This sweep's own earlier model has seen most of what could be held out, so it would win unfairly.
+    carried_on = _from_the_same_timings(place, folder.path / MODEL)
     with _timings_kept(folder):
-        verdict = refit(
-            timings, target, origin, place, rivals=rivals, force=force, seed=folder.settings["seed"]
-        )
+        verdict = refit(timings, target, origin, place, rivals=rivals, force=force or carried_on, seed=seed)
     save_model(verdict.model, folder.path / MODEL)
-    return {"installed": str(place) if verdict.replaced else None, "verdict": verdict.summary}
+    summary = "replaced this sweep's earlier model, with no comparison" if carried_on else verdict.summary
+    return {"installed": str(place) if verdict.replaced else None, "verdict": summary}
+
+
+def _from_the_same_timings(*models: Path) -> bool:
+    try:
+        return len({load_model(path).origin["timings"] for path in models}) == 1
+    except (InputError, KeyError):
+        return False
 
 
 @contextmanager
