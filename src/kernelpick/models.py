@@ -15,6 +15,7 @@ from kernelpick.heuristics.model import Model
 from kernelpick.heuristics.shortlisted import Shortlisted
 from kernelpick.heuristics.storage import load_model
 from kernelpick.jit.backend import compiler_versions, context_of
+from kernelpick.jit.device import INTERPRETER, interpreting
 from kernelpick.variants.descriptors.files import read_json
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, KernelpickWarning
@@ -79,6 +80,8 @@ def origin_of(
 def staleness(engine: EngineSpec, model: Model) -> str | None:
     """Why the model's timings may no longer hold, if they may not."""
     reasons = [compiler_staleness(model)]
+    if model.origin.get("device") == INTERPRETER and not interpreting():
+        reasons.append("it was timed in Triton's interpreter, and not on a GPU")
     if _sources_changed(engine, model.origin):
         reasons.append("the kernels' source has changed since it was measured")
     return "; ".join(filter(None, reasons)) or None

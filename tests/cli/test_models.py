@@ -180,8 +180,15 @@ def test_sweeps_need_no_flags_and_can_be_installed(cli, tmp_path):
     assert "measured on sm_90" in cli("fit", "a", "--target", "gfx942", "-o", "new").refused()
     assert cli("evaluate", "b", "--model", "model", "--json").json["problems"] == len(UNSEEN)
 
-    for file in Path().glob("?/settings.json"):
-        file.write_text(json.dumps(json.loads(file.read_text()) | {"origin": {"engine": "my:kernel"}}))
+    def measured_on(device):
+        origin = {"engine": "my:kernel", "device": device}
+        for file in Path().glob("?/settings.json"):
+            file.write_text(json.dumps(json.loads(file.read_text()) | {"origin": origin}))
+
+    measured_on("interpreter")
+    assert "say nothing of a GPU" in cli("fit", "a", "b", "--install").refused()
+    assert not (tmp_path / "installed").exists()
+    measured_on("H100")
     result = cli("fit", "a", "b", "--install", "--json").json
     assert result["model"] == str(tmp_path / "installed/my-kernel/sm_90")
     assert result["problems"] == len(SEEN) + len(UNSEEN)

@@ -69,7 +69,7 @@ def fit(
 
     with _warnings_afterwards():
         recorded = timings, chosen, origin = _read(sources, _Columns(problem, variant, time, facts), target)
-        destination, *rivals = [out] if out else _installed_places(recorded)
+        destination, *rivals = [out] if out else _installed_places(recorded, force)
         check_refit(timings, chosen, origin, destination, force=force)
         aside = Path(f"{destination.resolve()}.refused")
         if aside.exists():
@@ -206,14 +206,19 @@ def _read(sources: list[Path], columns: _Columns, target: str | None, model: Mod
     return Recorded(timings, chosen, {})
 
 
-def _installed_places(recorded: Recorded) -> list[Path]:
+def _installed_places(recorded: Recorded, force: bool) -> list[Path]:
     """Where the engine's model is installed, and where it ships, if the engine can be found by its name."""
     from kernelpick import registry
+    from kernelpick.jit.device import INTERPRETER
     from kernelpick.models import installed_path, shipped_path
 
     name, arch = recorded.origin.get("engine"), recorded.target.arch
     if name is None:
         raise InputError("--install needs the folder of an engine's sweep; for a table or a replay, give -o")
+    if recorded.origin.get("device") == INTERPRETER and not force:
+        raise InputError(
+            "these times are the interpreter's, and say nothing of a GPU; give -o, or add --force"
+        )
     try:
         return [installed_path(name, arch), shipped_path(registry.engine(name)._spec, arch)]
     except InputError:
