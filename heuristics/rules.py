@@ -23,7 +23,7 @@ class Rules:
         foreign = tuple(str(each.id) for each in engine.templates if not each.runs_on(target.arch))
         if foreign:
             native = op("!", op("in", Ref(f"kernel.{TEMPLATE}"), foreign))
-            self._rules.append((None, ExprMatcher(f"the template is for {target.arch}", native)))
+            self._rules.append((None, ExprMatcher(f"the template must be for {target.arch}", native)))
         self._rules += [(None, matcher) for matcher in _flydsl_rules(engine, target)]
         if rejected:
             same = [op("and", *itertools.starmap(has_value, variant.row.items())) for variant in rejected]

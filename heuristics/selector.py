@@ -1,7 +1,7 @@
 """Choosing among an engine's variants for one target: the pick, what to try next, and why."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -143,7 +143,8 @@ class Selector:
 
 
 def _reordered(ranker: Reorder, problem: Problem, admitted: list[Variant]) -> Sequence[Variant]:
-    order = list(ranker(problem.values, admitted))
-    if not order or not set(order) <= set(admitted):
-        raise InputError("a ranker must return one or more of the variants that it was given")
+    result, given = ranker(problem.values, admitted), set(admitted)
+    order = list(result) if isinstance(result, Iterable) else []
+    if not (order and all(isinstance(each, Variant) and each in given for each in order)):
+        raise InputError("a ranker must return a list of one or more of the variants that it was given")
     return order

@@ -40,6 +40,12 @@ class Wishes(NamedTuple):
 
     def over(self, defaults: Wishes) -> Wishes:
         """These wishes, with `defaults` for what they leave unsaid. Variant and knobs count as one wish."""
+        if not (self.knobs is None or isinstance(self.knobs, Mapping)):
+            raise InputError(f"knobs is {self.knobs!r}; it must be a dict of fields and their values")
+        if not (self.ranker is None or callable(self.ranker)):
+            raise InputError(
+                f"ranker is {self.ranker!r}; it must be a function of a problem and its variants"
+            )
         pin = defaults if self.variant is None and not self.knobs else self
         limit, invariant = self.max_workspace, self.batch_invariant
         return Wishes(

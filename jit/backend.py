@@ -86,7 +86,7 @@ def backend(kind: str) -> Backend:
     if kind not in _MODULES:
         raise InputError(f"there is no back end for {kind!r} kernels; there is one for {', '.join(_MODULES)}")
     if compiler_versions()[kind] is None:
-        raise KernelpickError(f"{kind} is not installed; run: pip install {kind}")
+        raise KernelpickError(f"{kind} is not installed; `kernelpick doctor` says which build to install")
     return cast(Backend, importlib.import_module(_MODULES[kind]))
 
 

@@ -82,7 +82,8 @@ def _open(name: str | os.PathLike[str]) -> Engine:
     if not os.path.exists(path):  # noqa: PTH110
         raise InputError(f"{str(name)!r} is neither an engine nor a folder; check the path")
     if not (path.is_dir() or path.match(_UED)):
-        raise InputError(f"{path} is a file; name the folder that holds the engine's descriptors")
+        kernel = f"its decorated kernel, as in {path}:NAME, or " * (path.suffix == ".py")
+        raise InputError(f"{path} is a file; name {kernel}the folder that holds the engine's descriptors")
     return Engine(load_engine(path))
 
 

@@ -265,6 +265,7 @@ def test_a_templates_values_may_be_objects(device):
         ({"enum": {"BLOK": [16]}}, "did you mean 'BLOCK'"),
         ({"enum": {"BLOCK": 16}}, "a list for each field"),
         ({"enum": {"BLOCK": [16]}, "constraints": ["BLOCK <"]}, r"tell.constraints\[0\]: cannot read"),
+        ({"enum": {"BLOCK": [16]}, "constraints": "BLOCK<4"}, r"write constraints=\['BLOCK<4'\]"),
         ({"enum": {"BLOCK": [16]}, "id": "seven"}, "must be a UUID"),
     ],
 )

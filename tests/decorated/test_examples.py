@@ -22,6 +22,12 @@ def test_the_commands_take_a_decorated_kernel(cli):
     assert (why["source"], why["winner"] in variants) == ("prior", True)
     assert "did you mean 'experts_kernel'" in cli("expand", EXPERTS[:-1]).refused()
     assert "kernelpick tune" in cli("sweep", EXPERTS).refused()
+    assert "grouped_experts.py:NAME" in cli("expand", EXAMPLES / "grouped_experts.py").refused()
+
+
+def test_a_launch_with_no_gpu_says_what_to_do():
+    ran = run_python(EXAMPLES / "drop_in.py", env=without_gpu())
+    assert "needs a GPU; with none, TRITON_INTERPRET=1" in ran.err.splitlines()[-1]
 
 
 def test_eight_processes_predict_alike(tmp_path):

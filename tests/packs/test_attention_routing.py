@@ -101,7 +101,7 @@ def test_each_refusal_has_a_reason(rocke):
     why = rocke.explain(**PREFILL, target="gfx942")
     assert why.removed["the dtype is fp16"] == 2
     assert why.removed["the dtype is bf16 and the head size 256"] == 2
-    assert why.removed["the template is for gfx942"] > 0
+    assert why.removed["the template must be for gfx942"] > 0
 
 
 def test_a_selection_id_is_the_requests_hash_and_the_variants(rocke):

@@ -381,8 +381,14 @@ def test_replacing_keeps_the_folder_and_others_files_and_a_kill_can_be_built_ove
         ("gemm --vary m=1..8", "use -p"),
         ("gemm rms_norm -p m=1", "start it with its engine, as in gemm:m=1"),
         ("gemm --calls absent", "has no recorded calls"),
+        ("gemm --problems .", "is a folder; name the table in it"),
         ("gemm --max-workspace lots", "a number of bytes"),
     ],
 )
 def test_bad_input_gets_one_line(cli, args, words):
     assert words in cli("bundle", "--target", "h100", "--count", *args.split()).refused()
+
+
+def test_recorded_calls_of_a_folders_engine_need_that_folder(cli, tmp_path):
+    (tmp_path / "mine.calls").write_text('{"format": 1, "engine": "local:mine"}')
+    assert "name its folder" in cli("bundle", "--target", "h100", "--count", "--calls", tmp_path).refused()

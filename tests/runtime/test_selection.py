@@ -140,6 +140,13 @@ def test_a_model_goes_stale(copy, monkeypatch):
     assert "source has changed" in stale
 
 
+def test_a_model_from_the_interpreter_is_stale_outside_it(copy, monkeypatch):
+    model = dataclasses.replace(load_model(SHIPPED_MODEL), origin={"device": "interpreter"})
+    save_model(model, installed_path("kernelpick:gemm", "sm_90"))
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    assert "timed in Triton's interpreter" in kp.engine(copy).explain(**H100).stale
+
+
 @pytest.mark.parametrize("name", sorted(file.name for file in SHIPPED_MODEL.iterdir()))
 @pytest.mark.parametrize(
     "damage", [lambda data: data[: len(data) // 2], lambda data: data.replace(b"6", b"7"), None]
@@ -203,8 +210,15 @@ def test_a_callers_ranker_may_only_reorder(tmp_path):
         return sorted(variants, key=lambda variant: -variant.metadata["block"])
 
     assert engine.pick(n=100, target="h100", ranker=largest).metadata["block"] == 64
-    with pytest.raises(kp.InputError, match="variants that it was given"):
-        engine.pick(n=100, target="h100", ranker=lambda problem, variants: engine.variants())
+    for wrong in (lambda _, given: engine.variants(), lambda _, given: given[0], lambda _, given: [[1]]):
+        with pytest.raises(kp.InputError, match="variants that it was given"):
+            engine.pick(n=100, target="h100", ranker=wrong)
+
+
+@pytest.mark.parametrize("wish", [{"knobs": "block=32"}, {"knobs": [32]}, {"ranker": "mine"}])
+def test_a_wish_of_the_wrong_type(tmp_path, wish):
+    with pytest.raises(kp.InputError, match=f"{next(iter(wish))} is .*; it must be"):
+        kp.engine(write_toy(tmp_path)).pick(n=100, target="h100", **wish)
 
 
 def test_ties_go_to_priority_and_then_to_the_lower_id(tmp_path):
@@ -231,7 +245,7 @@ def test_with_no_variant_the_error_says_which_rule_removed_what(tmp_path):
     )
     engine = kp.engine(write_toy(tmp_path / "b", kdp={"arch": ["gfx950"]}))
     assert (len(engine.variants("gfx950")), len(engine.variants("h100"))) == (3, 0)
-    with pytest.raises(kp.NoVariantError, match="3 by the rule 'the template is for sm_90'"):
+    with pytest.raises(kp.NoVariantError, match="3 by the rule 'the template must be for sm_90'"):
         engine.pick(n=40, target="h100")
 
 

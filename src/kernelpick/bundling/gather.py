@@ -26,7 +26,8 @@ def gather(
 ) -> dict[Engine, list[Call]]:
     """With no engine named, those that were recorded are taken."""
     recorded = [each for folder in records for each in recorded_engines(folder).items()]
-    engines = {each.name: each for each in map(registry.engine, names or [name for name, _ in recorded])}
+    opened = map(registry.engine, names) if names else (_recorded_engine(name) for name, _ in recorded)
+    engines = {each.name: each for each in opened}
     if not engines:
         raise InputError("name an engine and its problems, as in `gemm -p m=1..64,n=4096,k=4096,dtype=bf16`")
     varies = [_addressed("--vary", text, engines) for text in vary]
@@ -53,6 +54,13 @@ def gather(
             raise InputError(f"{name} has no problems; give -p, --problems or --calls")
         found[engine] = calls
     return found
+
+
+def _recorded_engine(name: str) -> Engine:
+    try:
+        return registry.engine(name)
+    except InputError as error:
+        raise InputError(f"--calls has calls of {name}, so name its folder as ENGINE ({error})") from None
 
 
 def _addressed(option: str, text: str, engines: dict[str, Engine]) -> tuple[str, str]:

@@ -171,6 +171,10 @@ def template(
     `options` are `autotune`'s, such as `restore_value`. A `triton.jit` function becomes a `Kernel`, and a
     `flyc.jit` function a `HostKernel`.
     """
+    lists = {"key": key, "constraints": constraints, "batch": batch, "changes_sum_order": changes_sum_order}
+    for name, given in lists.items():
+        if isinstance(given, str):
+            raise InputError(f"{name} must be a list; write {name}=[{given!r}]")
 
     def decorate(fn: Any) -> Kernel | HostKernel:
         live, kind = _live(fn), kind_of(fn)

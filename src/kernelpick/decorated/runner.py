@@ -15,7 +15,7 @@ from kernelpick.decorated.chooser import Chooser, prune
 from kernelpick.decorated.live import is_refusal, live_of
 from kernelpick.decorated.predictor import Predictor
 from kernelpick.decorated.space import Choice, Space
-from kernelpick.jit.device import device_of
+from kernelpick.jit.device import current_device, device_of
 from kernelpick.jit.triton_backend.live import Autotuner, Bind, Direct
 from kernelpick.logs import log, log_pick, show_if_asked
 from kernelpick.measured import is_capturing
@@ -83,7 +83,14 @@ class Runner:
         return compiled
 
     def chooser(self, space: Space | None = None) -> Chooser:
-        index = self.live.device_index()
+        try:
+            index = self.live.device_index()
+        except RuntimeError:
+            if current_device():
+                raise
+            raise InputError(
+                f"{self.space.spec.name} needs a GPU; with none, TRITON_INTERPRET=1 runs it on the CPU"
+            ) from None
         with self._guard:
             space = space or self.space
             if (space, index) not in self._choosers:

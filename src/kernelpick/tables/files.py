@@ -39,6 +39,8 @@ def _unpacked(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MOST_BYTES + 1)
+    except IsADirectoryError:
+        raise InputError(f"{path} is a folder; name the table in it, such as a .csv or .jsonl file") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if data.startswith(b"\x1f\x8b") and len(data) <= MOST_BYTES:
