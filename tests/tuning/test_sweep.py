@@ -188,7 +188,7 @@ def test_check_needs_no_device(cli, tmp_path):
     [
         (HOST.replace('"x": torch', '"y": torch'), "gave 'y', which is not one of its tensors"),
         (HOST.replace(".to(device)", ".half()"), "x must be a new, contiguous fp32 tensor of shape [48]"),
-        (HOST.replace('tensors["x"]', 'tensors["z"]'), "reference() failed with KeyError"),
+        (HOST.replace('tensors["x"]', 'tensors["z"]'), "reference() failed with KeyError: 'z' (for n=48"),
         (HOST.replace('2 * tensors["x"]', 'tensors["x"][1:]'), "must return a dict of tensors shaped"),
         (HOST.replace("def problems", "def other"), "must define problems()"),
         (HOST.replace('[{"n": n} for n in', "[(n,) for n in"), "problems() failed with TypeError"),

@@ -36,7 +36,7 @@ class Host:
             return getattr(self._module, function)(*args)
 
     @contextmanager
-    def _blamed(self, function: str) -> Iterator[None]:
+    def _blamed(self, function: str, problem: Problem | None = None) -> Iterator[None]:
         """For calling a host's function, and for taking its result apart."""
         if not self.has(function):
             raise InputError(f"{self.path} must define {function}()")
@@ -45,8 +45,9 @@ class Host:
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:
+            where = f" (for {problem})" if problem else ""
             raise InputError(
-                f"{self.path}: {function}() failed with {type(error).__name__}: {error}"
+                f"{self.path}: {function}() failed with {type(error).__name__}: {error}{where}"
             ) from error
 
     def problems(self, count: int, seed: int) -> list[Problem]:
@@ -64,7 +65,7 @@ class Host:
 
     def tensors(self, problem: Problem, seed: int, device: torch.device) -> Tensors:
         """Every tensor of the problem. Outputs that the host leaves out are allocated."""
-        tensors = self._tensors_from("inputs", problem.values, seed, device)
+        tensors = self._tensors_from("inputs", problem, seed, device)
         where = f"{self.path}: inputs() for {problem}"
         for name in tensors.keys() - problem.layouts.keys():
             raise InputError(f"{where} gave {name!r}, which is not one of its tensors")
@@ -90,15 +91,16 @@ class Host:
             for name, tensor in tensors.items()
             if specs[name].read
         }
-        results = self._tensors_from(function, problem.values, given)
+        results = self._tensors_from(function, problem, given)
         wanted = {name: tensor.shape for name, tensor in tensors.items() if specs[name].written}
         if {name: each.shape for name, each in results.items()} != wanted:
             shapes = {name: list(shape) for name, shape in wanted.items()}
             raise InputError(f"{self.path}: {function}() must return a dict of tensors shaped {shapes}")
         return results
 
-    def _tensors_from(self, function: str, *args: Any) -> Tensors:
-        result = self.call(function, *args)
+    def _tensors_from(self, function: str, problem: Problem, *args: Any) -> Tensors:
+        with self._blamed(function, problem):
+            result = getattr(self._module, function)(problem.values, *args)
         if not (
             isinstance(result, Mapping)
             and all(isinstance(each, torch.Tensor | None) for each in result.values())
