@@ -12,7 +12,7 @@ import pytest
 from planted import FAULTS, KERNELS, write_planted
 
 import kernelpick as kp
-from support import HOST, run_python, write_toy
+from support import HOST, run_python, without_gpu, write_toy
 
 interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs the interpreter")
 
@@ -181,6 +181,28 @@ def test_a_dask_worker_is_lost_and_no_row_with_it(tmp_path):
 def test_check_needs_no_device(cli, tmp_path):
     report = cli("sweep", write_toy(tmp_path), "--check", "--target", "gfx942", "--json").json["test:scale"]
     assert (report["problems"], report["gfx942"]) == (6, "3 variants, 1 compiled as a sample")
+
+
+def test_a_host_that_fails_on_one_problem_costs_that_problem(cli, tmp_path):
+    def sweep(name, failing):
+        host = HOST.replace('    return {"out"', f'    assert not {failing}, "unlucky"\n    return {{"out"')
+        engine = write_toy(tmp_path / name, host=host)
+        return cli("sweep", engine, "--budget", "all", "--no-fit", "-o", engine / "run")
+
+    assert sweep("once", 'problem["n"] == 48').code == 0
+    rows = rows_of(tmp_path / "once" / "run")
+    assert {(row["n"] == "48", row["status"]) for row in rows} == {(True, "unchecked"), (False, "ok")}
+    assert all("reference() failed" in row["reason"] for row in rows if row["n"] == "48")
+    broken = sweep("always", "True")
+    assert (broken.code, "AssertionError: unlucky" in broken.err) == (2, True)
+
+
+def test_a_sweep_that_cannot_start_leaves_no_folder(tmp_path):
+    ran = run_python(
+        "-m", "kernelpick", "sweep", write_toy(tmp_path), "-o", tmp_path / "run", env=without_gpu()
+    )
+    assert "there is no GPU" in ran.refused()
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The measuring process: it holds one device and the binaries sent to it, and may die of any variant."""
 
 import gc
+import time
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -8,17 +9,21 @@ from typing import Any
 
 import torch
 
+from kernelpick.heuristics.search.space import UNCHECKED
 from kernelpick.jit.backend import Binary, Request, backend, compiler_versions
 from kernelpick.jit.compiler import unpack_request
 from kernelpick.jit.device import Device, current_device
 from kernelpick.jit.timing import Timer
 from kernelpick.tuning.host import Host
-from kernelpick.tuning.jobs import Job, Row
+from kernelpick.tuning.jobs import Job, Reading, Report, Row
 from kernelpick.tuning.trial import Trial
 from kernelpick.variants.descriptors import load_engine
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError
 
+HOST_TRIES = 3  # problems; a host module that fails on them all is broken, and ends the sweep
+
+_host_served: dict[str, bool] = {}  # by problem
 _requests: dict[str, Request] = {}
 _binaries: dict[Request, Binary] = {}
 
@@ -49,8 +54,19 @@ def run_job(packed: list[Any], binaries: dict[str, Any], proven: list[bool]) -> 
             _binaries[_requests[name]] = Binary(**binaries[name])
     engine, host = _engine(job.engine)
     problem = engine.signature.problem(job.problem)
-    with torch.inference_mode():
-        return Trial(job, problem, host, _device(), _timer(), _requests, _binaries).run(proven)
+    started = time.monotonic()
+    try:
+        with torch.inference_mode():
+            report = Trial(job, problem, host, _device(), _timer(), _requests, _binaries).run(proven)
+    except InputError as error:
+        _host_served[str(problem)] = False
+        if len(_host_served) >= HOST_TRIES and not any(_host_served.values()):
+            raise
+        return Report(
+            [Reading(UNCHECKED, None, str(error))] * len(job.rows), None, time.monotonic() - started
+        )
+    _host_served[str(problem)] = True
+    return report
 
 
 @cache

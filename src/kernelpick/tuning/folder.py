@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -60,6 +61,7 @@ class RunFolder:
     def held(self) -> Iterator[None]:
         """Create the folder if need be, and keep other sweeps out of it."""
         try:
+            is_new = not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
             present = {file.name for file in self.path.iterdir()}
         except OSError as error:
@@ -69,7 +71,11 @@ class RunFolder:
         with file_lock(self.path / ".lock", timeout=0) as locked:
             if not locked:
                 raise InputError(f"{self.path} is in use by another sweep, or cannot be written")
-            yield
+            try:
+                yield
+            finally:
+                if is_new and list(self.path.iterdir()) == [self.path / ".lock"]:
+                    shutil.rmtree(self.path, ignore_errors=True)
 
     def begin(self, space: Space, settings: Mapping[str, Any], facts: Sequence[str]) -> History:
         """Record a new run's settings, or check that they are those of the run to resume."""
