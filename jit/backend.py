@@ -81,6 +81,11 @@ class Backend(Protocol):
         """A stand-in that runs on CPU tensors."""
 
 
+def as_tuples(value: Any) -> Any:
+    """A constant as it was before a request's JSON turned its tuples into lists."""
+    return tuple(map(as_tuples, value)) if isinstance(value, list) else value
+
+
 @cache
 def backend(kind: str) -> Backend:
     if kind not in _MODULES:

@@ -9,10 +9,9 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
+from kernelpick.jit.interpreter import INTERPRETER, interpreting
 from kernelpick.variants.errors import InputError, KernelpickWarning
 from kernelpick.variants.target import TARGETS, Target
-
-INTERPRETER = "interpreter"
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,10 +27,6 @@ class Device:
     @property
     def interpreted(self) -> bool:
         return self.name == INTERPRETER
-
-
-def interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
 def current_device() -> Device | None:

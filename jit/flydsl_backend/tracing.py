@@ -20,7 +20,7 @@ from flydsl.compiler.jit_function import _build_call_spec, _create_mlir_context
 from flydsl.compiler.kernel_function import CompilationContext
 from flydsl.utils import env
 
-from kernelpick.jit.backend import CompileError
+from kernelpick.jit.backend import CompileError, as_tuples
 from kernelpick.jit.flydsl_backend.entry import params_of
 from kernelpick.jit.flydsl_backend.specialise import ABSENT, CONSTEXPR, SCALAR, SCALARS, STREAM, TENSOR
 from kernelpick.variants.dtypes import DTYPES
@@ -83,7 +83,7 @@ def _placeholder(param: Sequence[Any]) -> Any:
     """A value of the right type. A tensor needs no memory."""
     kind, *details = param
     if kind == CONSTEXPR:
-        return _tuples(details[0])
+        return as_tuples(details[0])
     if kind == ABSENT:
         return None
     if kind == STREAM:
@@ -96,10 +96,6 @@ def _placeholder(param: Sequence[Any]) -> Any:
         [2] * rank, strides, dtype=getattr(torch, DTYPES[dtype].torch), device="meta"
     )
     return flyc.from_torch_tensor(tensor, assumed_align=alignment).mark_layout_dynamic(unit)
-
-
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
 def _slots(params: Sequence[Sequence[Any]]) -> list[tuple[int, str]]:

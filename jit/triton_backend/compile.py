@@ -8,14 +8,13 @@ import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import triton
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler import ASTSource
 
-from kernelpick.jit.backend import Binary, Request
+from kernelpick.jit.backend import Binary, Request, as_tuples
 from kernelpick.jit.triton_backend.entry import entry_of
 from kernelpick.jit.triton_backend.specialise import CONSTEXPR, gpu_target
 
@@ -64,7 +63,7 @@ def compile(request: Request) -> Binary:
     for place, (param, (kind, detail)) in enumerate(zip(entry.params, spec["params"], strict=True)):
         signature[param.name] = kind
         if kind == CONSTEXPR:
-            constants[param.name] = _tuples(detail)
+            constants[param.name] = as_tuples(detail)
         elif detail:
             attributes[(place,)] = detail
     # Triton's own cache is keyed more loosely than ours and has no checksums, so it gets an empty folder.
@@ -88,10 +87,6 @@ def compile(request: Request) -> Binary:
         threads=metadata.num_warps * request.warp_size,
         loader=json.dumps({"metadata": metadata._asdict(), "signature": signature}, default=vars),
     )
-
-
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
 def _amd_usage(code: bytes) -> tuple[int, int]:

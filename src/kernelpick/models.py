@@ -15,7 +15,7 @@ from kernelpick.heuristics.model import Model
 from kernelpick.heuristics.shortlisted import Shortlisted
 from kernelpick.heuristics.storage import load_model
 from kernelpick.jit.backend import compiler_versions, context_of
-from kernelpick.jit.device import INTERPRETER, interpreting
+from kernelpick.jit.interpreter import INTERPRETER, interpreting
 from kernelpick.variants.descriptors.files import read_json
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, KernelpickWarning

@@ -82,3 +82,16 @@ def mode() -> str | None:
     if chosen not in (None, "predict", "measure"):
         raise InputError(f"KERNELPICK_MODE is {chosen!r}; set it to 'predict' or 'measure', or unset it")
     return chosen
+
+
+def tuning() -> bool:
+    """Whether this process runs under `kernelpick tune`, and so times every config at each new problem."""
+    return os.environ.get("KERNELPICK_TUNE") == "1"
+
+
+def most_tuned_problems() -> int:
+    """How many problems of one kernel a process times."""
+    text = os.environ.get("KERNELPICK_TUNE_PROBLEMS") or "500"
+    if not text.isdecimal():
+        raise InputError(f"KERNELPICK_TUNE_PROBLEMS is {text!r}; set it to a whole number, such as 500")
+    return int(text)

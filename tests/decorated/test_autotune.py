@@ -274,6 +274,17 @@ def test_a_bad_template(arguments, words):
         kp.template(key=[], **arguments)(tell)
 
 
+def test_a_template_whose_constraints_leave_nothing_has_no_configs():
+    assert kp.template(key=[], enum={"BLOCK": [16]}, constraints=["BLOCK > 16"])(tell).configs == []
+
+
+def test_a_pick_follows_replaced_configs():
+    kernel = kp.autotune([triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 32})], key=[])(tell)
+    assert kernel.pick(target="h100").metadata["BLOCK"] in (16, 32)
+    kernel.configs = [triton.Config({"BLOCK": 64})]
+    assert kernel.pick(target="h100").metadata["BLOCK"] == 64
+
+
 def test_patching_reaches_plain_autotuners_and_subclasses(patched, measurements, device):
     class Stored(Autotuner):
         def run(self, *args, **kwargs):
@@ -296,7 +307,7 @@ def test_a_kernel_that_cannot_be_taken_over_keeps_working_and_is_listed(patched,
             return [-config.kwargs["BLOCK"]]
 
     listed = []
-    monkeypatch.setattr(patch.records, "report_untouched", lambda *entry: listed.append(entry))
+    monkeypatch.setattr(patch, "report_untouched", lambda *entry: listed.append(entry))
     assert told(OwnTimer(tell, tell.arg_names, CONFIGS, ["n"], None, None), device) == 64
     assert [reason for _, reason in listed] == ["it times its configs in a way of its own"]
 

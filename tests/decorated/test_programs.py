@@ -97,7 +97,7 @@ def test_a_python_without_kernelpick_carries_on(tmp_path):
 
 
 def test_untouched_kernels_are_listed_once_and_json_is_alone():
-    code = "from kernelpick.decorated.records import report_untouched as r; r('a:k', 'odd'); r('a:k', 'odd')"
+    code = "from kernelpick.decorated.untouched import report_untouched as r; [r('a:k', 'odd') for _ in 'ab']"
     ran = kernelpick("tune", "--json", sys.executable, "-c", f"{code}; print('hello')")
     assert (ran.json["untouched"], ran.json["kernels"]) == ({"a:k": "odd"}, [])
     assert ran.err == "hello\nkernelpick left a:k to Triton: odd\n"

@@ -5,9 +5,10 @@ import warnings
 import pytest
 
 from kernelpick import settings
-from kernelpick.decorated.records import Records, most_problems, problem_text
+from kernelpick.decorated.records import Records, problem_text
 from kernelpick.heuristics.storage import load_model
 from kernelpick.models import installed_path
+from kernelpick.settings import most_tuned_problems
 from kernelpick.tuning.conclusions import conclude
 from kernelpick.variants.errors import InputError, KernelpickWarning
 from kernelpick.variants.expr import evaluate
@@ -174,7 +175,7 @@ def test_an_unwritable_folder_is_one_warning():
 
 
 def test_the_limit_on_problems(monkeypatch):
-    assert most_problems() == 500
+    assert most_tuned_problems() == 500
     monkeypatch.setenv("KERNELPICK_TUNE_PROBLEMS", "many")
     with pytest.raises(InputError, match="KERNELPICK_TUNE_PROBLEMS is 'many'"):
-        most_problems()
+        most_tuned_problems()

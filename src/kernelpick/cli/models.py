@@ -209,7 +209,7 @@ def _read(sources: list[Path], columns: _Columns, target: str | None, model: Mod
 def _installed_places(recorded: Recorded, force: bool) -> list[Path]:
     """Where the engine's model is installed, and where it ships, if the engine can be found by its name."""
     from kernelpick import registry
-    from kernelpick.jit.device import INTERPRETER
+    from kernelpick.jit.interpreter import INTERPRETER
     from kernelpick.models import installed_path, shipped_path
 
     name, arch = recorded.origin.get("engine"), recorded.target.arch

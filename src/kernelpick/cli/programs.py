@@ -51,9 +51,9 @@ def tune(
         raise InputError("give --driver FILE.py:FN and --problems FILE together")
     if not command and not driver:
         raise InputError("name a program, as in `kernelpick tune -- python train.py`, or give --driver")
-    from kernelpick.decorated.records import most_problems
+    from kernelpick.settings import most_tuned_problems
 
-    most_problems()
+    most_tuned_problems()
     folder = models.absolute() if models else settings.model_dir()
     with tempfile.TemporaryDirectory(prefix="kernelpick-") as scratch:
         commands = [command] if command else []
@@ -100,7 +100,7 @@ def _run_hooked(
     commands: Sequence[Sequence[str]], folder: Path, *, tuning: bool, keep_stdout: bool = False
 ) -> tuple[int, dict[str, str]]:
     """Run the commands until one fails. Returns its status, and why each kernel left to Triton was."""
-    from kernelpick.decorated.records import UNTOUCHED_FILE, read_untouched
+    from kernelpick.decorated.untouched import UNTOUCHED_FILE, read_untouched
 
     status = 0
     with tempfile.NamedTemporaryFile(prefix="kernelpick-") as report:

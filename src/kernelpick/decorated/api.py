@@ -37,7 +37,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
         super().__init__(fn, fn.arg_names, configs, key, reset, restore, **options)
         self._template, self._runner = space, Runner(self, space)
         self._pinned: dict[Variant | str, Pinned] = {}
-        self._predictors: dict[Target, Predictor] = {}
+        self._predictors: dict[tuple[Space, Target], Predictor] = {}
         inductor.adopt(self.base_fn)
 
     @property
@@ -65,6 +65,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
 
         Launch it with `using`, since a plain launch sees more of the problem, and may measure.
         """
+        self._runner.follow_configs()
         space, names = self._runner.space, self._runner.live.names
         for name in problem.keys() - set(names):
             raise InputError(f"{space.spec.name} has no parameter {name!r}; {suggest(name, names)}")
@@ -74,11 +75,11 @@ class Kernel(Autotuner):  # type: ignore[misc]
         if not (target or device):
             raise InputError("there is no GPU here, so name a target, such as gfx942 or h100")
         chosen = device.target if device else find_target(target or "")
-        if chosen not in self._predictors:
-            self._predictors[chosen] = Predictor(
+        if (space, chosen) not in self._predictors:
+            self._predictors[space, chosen] = Predictor(
                 space, self.keys, chosen, interpreted=bool(device and device.interpreted)
             )
-        predictor, call = self._predictors[chosen], Call(names, (), problem, None)
+        predictor, call = self._predictors[space, chosen], Call(names, (), problem, None)
         try:
             pruned_space, allowed = self._runner.pruned(call, predictor)
         except KeyError as error:
@@ -215,9 +216,8 @@ class _Template(Kernel):
         if not self._shown and (space := self.__dict__.get("_template")):
             device = current_device()
             variants = space.spec.expand(device.target.env if device else {})
-            self._shown = [
-                space.choice(each).config for each in variants[:: math.ceil(len(variants) / SHOWN_CONFIGS)]
-            ]
+            step = max(math.ceil(len(variants) / SHOWN_CONFIGS), 1)
+            self._shown = [space.choice(each).config for each in variants[::step]]
         return self._shown
 
     @configs.setter

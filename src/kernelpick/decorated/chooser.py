@@ -45,11 +45,11 @@ class Chooser:
     def __init__(self, autotuner: Any, live: Live, space: Space, device: Device, *, whole: bool) -> None:
         self._autotuner, self._live, self._space, self._device = autotuner, live, space, device
         self._whole, self._kind = whole, kind_of(live.wrapped)
-        self._mode, self._tuning, self._pins = settings.mode(), records.tuning(), pinned(space.spec)
+        self._mode, self._tuning, self._pins = settings.mode(), settings.tuning(), pinned(space.spec)
         self.predictor = Predictor(space, autotuner.keys, device.target, interpreted=device.interpreted)
         self._records = records.Records(space.spec.name, device.target.arch, device.name)
         self._tuned = self._records.measured(self._kernels) if self._tuning else set()
-        self._tunings_left = records.most_problems() if self._tuning else 0
+        self._tunings_left = settings.most_tuned_problems() if self._tuning else 0
         tuned = os.path.exists(installed_path(space.spec, device.target.arch).with_name(records.WINNERS))  # noqa: PTH110
         learned = self._mode != "measure" and (tuned or self.predictor.models)
         # Whether anything but the key can change a decision. If not, calls that differ only so share one.

@@ -12,7 +12,7 @@ from kernelpick.decorated.runner import Runner
 from kernelpick.decorated.space import Space
 from kernelpick.heuristics.explanation import Explanation
 from kernelpick.heuristics.selector import Wishes
-from kernelpick.jit.device import interpreting
+from kernelpick.jit.interpreter import interpreting
 from kernelpick.jit.triton_backend.live import Autotuner
 from kernelpick.models import compiler_staleness
 from kernelpick.variants.errors import InputError, suggest

@@ -3,9 +3,9 @@
 import threading
 from typing import Any
 
-from kernelpick.decorated import records
 from kernelpick.decorated.runner import Runner
 from kernelpick.decorated.space import name_of
+from kernelpick.decorated.untouched import report_untouched
 from kernelpick.jit.triton_backend.live import Autotuner
 
 _RUNNER = "_kernelpick_runner"
@@ -43,7 +43,7 @@ def _attach(autotuner: Any) -> Runner | None:
                 runner: Runner | None = Runner(autotuner)
             except TypeError as error:
                 runner = None
-                records.report_untouched(name_of(autotuner.base_fn), str(error))
+                report_untouched(name_of(autotuner.base_fn), str(error))
             setattr(autotuner, _RUNNER, runner)
         found: Runner | None = getattr(autotuner, _RUNNER)
         return found

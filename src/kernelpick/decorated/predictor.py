@@ -11,7 +11,7 @@ from kernelpick.decorated.space import Space
 from kernelpick.heuristics.selector import Selector, Wishes
 from kernelpick.heuristics.shortlisted import Shortlisted
 from kernelpick.jit.backend import context_of
-from kernelpick.jit.device import INTERPRETER
+from kernelpick.jit.interpreter import INTERPRETER
 from kernelpick.models import installed_path, load_models
 from kernelpick.variants.expr import Op, Value, op
 from kernelpick.variants.problem import Problem

@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from kernelpick.cache.locks import file_lock
-from kernelpick.jit.device import INTERPRETER, interpreting
+from kernelpick.jit.interpreter import INTERPRETER, interpreting
 from kernelpick.models import installed_path
-from kernelpick.variants.errors import InputError, KernelpickWarning, NewerFormatError, check_format
+from kernelpick.variants.errors import KernelpickWarning, NewerFormatError, check_format
 from kernelpick.variants.expr import Value
 from kernelpick.variants.target import Target
 
@@ -28,7 +28,6 @@ Row: TypeAlias = Mapping[str, Value]
 FORMAT = 1
 TIMINGS, WINNERS = "timings", "winners"
 UNFILED, FILED = ".part", ".jsonl"  # a process writes its own timings, and `tune` then joins them
-UNTOUCHED_FILE = "KERNELPICK_UNTOUCHED_FILE"
 
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError)
 _WRITER = uuid.uuid4().hex[:12]  # process ids repeat, across machines and runs
@@ -106,34 +105,6 @@ class Records:
 
 def problem_text(problem: Row) -> str:
     return json.dumps(dict(problem), sort_keys=True, separators=(",", ":"))
-
-
-def tuning() -> bool:
-    """Whether this process runs under `kernelpick tune`, and so times every config at each new problem."""
-    return os.environ.get("KERNELPICK_TUNE") == "1"
-
-
-def most_problems() -> int:
-    """How many problems of one kernel a process times."""
-    text = os.environ.get("KERNELPICK_TUNE_PROBLEMS") or "500"
-    if not text.isdecimal():
-        raise InputError(f"KERNELPICK_TUNE_PROBLEMS is {text!r}; set it to a whole number, such as 500")
-    return int(text)
-
-
-def report_untouched(name: str, reason: str) -> None:
-    """Tell `tune` or `run`, if either started this program, of a kernel that was left to Triton."""
-    if file := os.environ.get(UNTOUCHED_FILE):
-        with suppress(OSError), Path(file).open("a", encoding="utf-8") as out:
-            out.write(json.dumps([name, reason]) + "\n")
-
-
-def read_untouched(file: Path) -> dict[str, str]:
-    reasons: dict[str, str] = {}
-    for line in sorted(file.read_bytes().splitlines()):
-        with suppress(ValueError):  # a process was killed as it wrote
-            reasons.setdefault(*json.loads(line))
-    return reasons
 
 
 def _stem_of(*parts: str) -> str:

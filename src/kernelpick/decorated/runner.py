@@ -99,6 +99,11 @@ class Runner:
                 self._choosers[space, index] = Chooser(self._autotuner, self.live, space, device, whole=whole)
             return self._choosers[space, index]
 
+    def follow_configs(self) -> None:
+        """Start afresh if the kernel's configs have been replaced or edited."""
+        if self._configs is not None and self._autotuner.configs != self._configs:
+            self._reset()
+
     def _reset(self) -> None:
         self._configs: Any = None if self._template else copy.copy(self._autotuner.configs)
         self._space = self._template
@@ -109,8 +114,7 @@ class Runner:
         self._rewritten: dict[tuple[Any, ...], Space] = {}
 
     def _first(self, call: Call, warmup: bool) -> Any:
-        if self._configs is not None and self._autotuner.configs != self._configs:
-            self._reset()
+        self.follow_configs()
         with guarding_triton():  # even asking for the device may make Triton build its driver's module
             return self._decide(call, warmup)
 

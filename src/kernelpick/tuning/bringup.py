@@ -11,7 +11,8 @@ from typing import Any
 from kernelpick.heuristics.routing import backends_of, packs_for
 from kernelpick.heuristics.search.space import COMPILE_ERROR, OK, REJECTING, Outcome, Visit
 from kernelpick.heuristics.selector import Selector, Wishes
-from kernelpick.jit.device import INTERPRETER, current_device
+from kernelpick.jit.device import current_device
+from kernelpick.jit.interpreter import INTERPRETER
 from kernelpick.runtime import Engine
 from kernelpick.tuning.host import Host
 from kernelpick.tuning.measurer import Method

@@ -19,7 +19,7 @@ from kernelpick.cache.locks import file_lock
 from kernelpick.decorated import records as stored
 from kernelpick.decorated.records import Record, Row, problem_text
 from kernelpick.heuristics.storage import load_model
-from kernelpick.jit.device import INTERPRETER
+from kernelpick.jit.interpreter import INTERPRETER
 from kernelpick.variants.errors import InputError
 
 LEAST_PROBLEMS = 8

@@ -15,7 +15,7 @@ from kernelpick.building import default_compiler
 from kernelpick.heuristics.search import Replay, search
 from kernelpick.heuristics.search.space import OK, REJECTING, Budget, Measure, Outcome, Space, Visit
 from kernelpick.heuristics.timings import Timings
-from kernelpick.jit.device import INTERPRETER
+from kernelpick.jit.interpreter import INTERPRETER
 from kernelpick.models import origin_of
 from kernelpick.tuning.budget import Clock
 from kernelpick.tuning.cluster import Cluster, LocalCluster, common_device

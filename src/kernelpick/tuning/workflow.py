@@ -19,7 +19,7 @@ from kernelpick.heuristics.selector import Selector
 from kernelpick.heuristics.shortlisted import Shortlisted
 from kernelpick.heuristics.storage import load_model, save_model
 from kernelpick.jit.backend import context_of
-from kernelpick.jit.device import INTERPRETER
+from kernelpick.jit.interpreter import INTERPRETER
 from kernelpick.models import installed_path, shipped_path
 from kernelpick.rejections import update_rejections
 from kernelpick.stores import scorer_dir
