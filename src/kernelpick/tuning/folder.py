@@ -74,7 +74,7 @@ class RunFolder:
             try:
                 yield
             finally:
-                if is_new and list(self.path.iterdir()) == [self.path / ".lock"]:
+                if is_new and list(self.path.glob("*")) == [self.path / ".lock"]:
                     shutil.rmtree(self.path, ignore_errors=True)
 
     def begin(self, space: Space, settings: Mapping[str, Any], facts: Sequence[str]) -> History:
