@@ -32,15 +32,18 @@ def make_launcher(
     for step in steps:
         kernel = _kernel(step.request, binaries, device)
         run, args, stream_place = kernel.bind(step.grid)
-        buffers = [(len(args) + place, arg) for place, arg in enumerate(step.args) if isinstance(arg, Buffer)]
+        passed = step.args
+        if not device.interpreted and (quicker := _by_address(kernel, step)):
+            run, passed = quicker, [arg.buffer if isinstance(arg, Tiles) else arg for arg in passed]
+        buffers = [(len(args) + place, arg) for place, arg in enumerate(passed) if isinstance(arg, Buffer)]
         given = [(place, order.index(buffer.name)) for place, buffer in buffers if buffer.offset is None]
         own = [(place, buffer.offset, buffer) for place, buffer in buffers if buffer.offset is not None]
         tiled = [
             (len(args) + place, _describer(arg, order))
-            for place, arg in enumerate(step.args)
+            for place, arg in enumerate(passed)
             if isinstance(arg, Tiles)
         ]
-        calls.append((run, [*args, *step.args], stream_place, given, own, tiled))
+        calls.append((run, [*args, *passed], stream_place, given, own, tiled))
     current_stream = device.stream
 
     def launch(tensors: Sequence[Any], workspace: Any) -> None:
@@ -72,7 +75,8 @@ def make_launcher(
 
     if device.interpreted:
         return interpret
-    return _in_context(launch, device) if any(call[-1] for call in calls) else launch
+    has_tiles = any(isinstance(arg, Tiles) for step in steps for arg in step.args)
+    return _in_context(launch, device) if has_tiles else launch
 
 
 def _in_context(launcher: Launcher, device: Device) -> Launcher:
@@ -94,6 +98,16 @@ def _intermediate(workspace: Any, buffer: Buffer) -> Any:
     return workspace[buffer.offset :][: layout.span * DTYPES[layout.dtype].size].view(
         torch_dtype(layout.dtype)
     )
+
+
+def _by_address(kernel: Any, step: Step) -> Callable[..., None] | None:
+    """A quicker launch, if the step has descriptors and its launcher allows."""
+    tiled = {
+        place: (arg, torch_dtype(arg.buffer.layout.dtype))
+        for place, arg in enumerate(step.args)
+        if isinstance(arg, Tiles)
+    }
+    return kernel.by_address(tiled) if tiled and kernel.by_address else None
 
 
 def _describer(tiles: Tiles, order: Sequence[str]) -> Callable[[Sequence[Any], Any], Any]:

@@ -3,6 +3,7 @@
 import json
 from collections import namedtuple
 from collections.abc import Callable
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,6 +28,12 @@ class _Loaded:
             [*grid, None, self._kernel.function, self._kernel.packed_metadata, None, None, None],
             3,
         )
+
+    @cached_property
+    def by_address(self) -> Callable[[Any], Callable[..., None]] | None:
+        from kernelpick.jit.triton_backend.tiles import by_address
+
+        return by_address(self._kernel)
 
 
 class _Interpreted:

@@ -1,6 +1,5 @@
 """A kernel in the user's own process, which Triton compiles: its keys, and a short way to launch it."""
 
-import copy
 import sys
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cached_property
@@ -18,6 +17,7 @@ from triton.runtime.errors import InterpreterError
 from triton.runtime.jit import JITFunction
 
 from kernelpick.jit.fingerprint import fingerprint
+from kernelpick.jit.triton_backend.shortcut import shortcut
 
 __all__ = ["Autotuner", "Bind", "Direct", "LiveKernel", "is_refusal"]
 
@@ -27,7 +27,6 @@ Bind: TypeAlias = Callable[..., tuple[Hashable, list[Any]]]
 Direct: TypeAlias = Callable[[list[Any], Any], Any]
 
 _MOST_INTEGERS = 256
-_PER_LAUNCH = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
 
 
 class LiveKernel:
@@ -110,7 +109,7 @@ class LiveKernel:
         compilation, instrumentation = knobs.compilation, knobs.compilation.instrumentation_mode
         own = [(place, config[name]) for place, name in enumerate(names) if name in config]
         watched = [(scope, name, scope[name]) for (name, _), (_, scope) in jit.used_global_vals.items()]
-        run, fixed, packs = _entry(compiled)
+        run, fixed, packs = shortcut(compiled)
         stream, device = driver.active.get_current_stream, self.device_index()
 
         def launch(values: list[Any], grid: Any) -> Any:
@@ -153,23 +152,6 @@ class _IntegerKinds(dict[int, str]):
             self.clear()
         kind = self[value] = sys.intern(repr(native_specialize_impl(self._backend, value, *self._flags)))
         return kind
-
-
-def _entry(compiled: Any) -> tuple[Callable[..., object], tuple[Any, ...], bool]:
-    """What to call, what it takes after the grid and stream, and whether the values then go as one tuple.
-
-    With no scratch memory to allocate, NVIDIA's launcher only rearranges its arguments for a C function.
-    How it does differs between releases, so a copy of it is watched once.
-    """
-    run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
-    if type(run).__name__ == "CudaLauncher" and not any(getattr(run, name, 0) for name in _PER_LAUNCH):
-        probe, value = copy.copy(run), object()
-        seen: list[Any] = []
-        probe.launch = lambda *args: seen.extend(args)
-        probe(2, 3, 5, 7, *fixed, value)
-        if seen[:4] == [2, 3, 5, 7] and seen[-1] in (value, (value,)):
-            return run.launch, tuple(seen[4:-1]), seen[-1] is not value
-    return run, fixed, False
 
 
 def _device_reader() -> Callable[[], int]:
