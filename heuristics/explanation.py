@@ -54,7 +54,7 @@ class Explanation:
     def to_json(self) -> dict[str, Any]:
         return {
             "engine": self.engine,
-            "target": {"arch": self.target.arch, "product": self.target.product},
+            "target": self.target.to_json(),
             "problem": self.problem.values,
             "winner": self.winner.to_json(),
             "pack": self.pack,

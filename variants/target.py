@@ -38,6 +38,10 @@ class Target:
         facts = {**asdict(self), "vendor": self.vendor, "multi_processor_count": self.cu_count}
         return {f"device.{name}": value for name, value in facts.items()}
 
+    def to_json(self) -> dict[str, str]:
+        """As every command names it."""
+        return {"arch": self.arch, "product": self.product}
+
     def __str__(self) -> str:
         return f"{self.arch} ({self.product})"
 

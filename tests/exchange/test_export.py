@@ -81,7 +81,7 @@ def test_loading_the_export_keeps_every_id(cli, export, tmp_path):
 def test_with_no_problem_and_no_target_every_variant_is_exported_once(cli, tmp_path, host):
     toy = write_toy(tmp_path / "toy", ued={"host": host})
     result = cli("export", toy, "-o", tmp_path / "out", "--json").json
-    assert (result["arch"][:3], len(result["kernels"]), result["left_out"]) == ("gfx", 3, [])
+    assert (result["target"]["arch"][:3], len(result["kernels"]), result["left_out"]) == ("gfx", 3, [])
     assert listed(cli, tmp_path / "out") == listed(cli, toy)
 
 

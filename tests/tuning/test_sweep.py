@@ -90,7 +90,7 @@ def test_planted_faults_are_recorded_and_never_picked(cli, tmp_path, brief):
 @interpreted
 def test_a_fault_is_remembered_with_no_model_until_the_kernel_is_mended(cli, tmp_path):
     folder = write_planted(tmp_path / "engine", ["half"], blocks=[32])
-    options = ["--count", 1, "--budget", "all", "--no-fit", "--force"]
+    options = ["--draw", 1, "--budget", "all", "--no-fit", "--force"]
     assert cli("sweep", folder, "-o", tmp_path / "a", *options).code == 0
     with pytest.raises(kp.NoVariantError, match="no sweep found it faulty"):
         kp.engine(folder).pick(n=64, target="h100", knobs={"fault": "half"})

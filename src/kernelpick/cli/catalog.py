@@ -120,7 +120,7 @@ def compile(
         print_json(
             {
                 "cached": cached,
-                "arch": chosen.arch,
+                "target": chosen.to_json(),
                 "winner": program.variant.to_json(),
                 "files": [launch["file"] for launch in launches],
                 "launches": launches,

@@ -170,7 +170,7 @@ def export(
     if as_json:
         listed = [{"id": ukd["id"], "variant": ukd["provenance"]["variant"]} for ukd in ukds]
         left_out = [{**each.to_json(), "reason": reason} for each, reason in failures.items()]
-        print_json({"folder": str(out), "arch": chosen.arch, "kernels": listed, "left_out": left_out})
+        print_json({"folder": str(out), "target": chosen.to_json(), "kernels": listed, "left_out": left_out})
         return
     variants = len({each.variant for each in kernels})
     print(printable(f"Wrote {counted(len(ukds), 'kernel')} of {counted(variants, 'variant')} to {out}."))

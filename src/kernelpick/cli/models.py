@@ -86,7 +86,7 @@ def fit(
         "shortlist": len(verdict.model.shortlist),
     }
     if as_json:
-        print_json({"model": str(place), "target": chosen.arch, **counts, **verdict.to_json()})
+        print_json({"model": str(place), "target": chosen.to_json(), **counts, **verdict.to_json()})
     elif verdict.replaced:
         print(f"Fitted for {chosen}:", ", ".join(f"{name} {count:,}" for name, count in counts.items()))
         print(f"Wrote {place}: {verdict.summary}.")

@@ -35,7 +35,7 @@ def sweep(
     fixed: Annotated[
         list[str] | None, typer.Option("-p", help="Values for the symbols that the problems' table lacks.")
     ] = None,
-    count: Annotated[
+    draw: Annotated[
         int, typer.Option(min=1, help="How many problems to draw from the pack.")
     ] = DEFAULT_PROBLEMS,
     samples: Annotated[int, typer.Option(min=1, help="Timings of each of a problem's leaders.")] = 5,
@@ -99,7 +99,7 @@ def sweep(
         specs = [registry.engine(name)._spec for name in ([engine] if engine else registry.shipped())]
         targets = [resolve_target(name) for name in ([target] if target else ["gfx942", "sm_90"])]
         result = {
-            spec.name: preflight(spec, _problems(spec, problems, fixed, count, seed), targets)
+            spec.name: preflight(spec, _problems(spec, problems, fixed, draw, seed), targets)
             for spec in specs
         }
     else:
@@ -115,7 +115,7 @@ def sweep(
 
         result = tune_engine(
             spec,
-            _problems(spec, problems, fixed, count, seed),
+            _problems(spec, problems, fixed, draw, seed),
             out,
             Search(seconds, seed=seed),
             Method(samples, timeout),

@@ -26,7 +26,7 @@ _NUMBER = "winner"  # the model's one fact: each variant's place among the winne
 def describe(family: Family) -> dict[str, Any]:
     return {
         "name": family.name,
-        "target": family.target and family.target.product,
+        "target": family.target and family.target.to_json(),
         "files": [file.name for file in family.files],
         "fields": family.fields,
         "grid_variants": family.configs,

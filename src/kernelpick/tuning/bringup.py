@@ -38,7 +38,7 @@ def bring_up(
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file; name a folder")
     out.mkdir(parents=True, exist_ok=True)
-    report: dict[str, Any] = {"device": device.name, "arch": device.target.arch, "engines": {}}
+    report: dict[str, Any] = {"device": device.name, "target": device.target.to_json(), "engines": {}}
 
     @contextmanager
     def turn(engine: Engine) -> Iterator[dict[str, Any]]:
