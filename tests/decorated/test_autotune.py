@@ -328,9 +328,9 @@ def test_a_first_call_inside_a_capture_predicts_and_a_later_one_measures(measure
 def test_predicting_allocates_nothing(device, monkeypatch):
     monkeypatch.setenv("KERNELPICK_MODE", "predict")
     kernel, x = kp.autotune(CONFIGS, key=["n"])(add_one), torch.zeros(1000, device=device)
-    torch.cuda.reset_peak_memory_stats()
+    allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
     kernel[grid](x, 1000)
-    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from kernelpick.decorated.runner import MOST_REMEMBERED
-from kernelpick.jit.triton_backend.live import _entry
+from kernelpick.jit.triton_backend.shortcut import shortcut
 from kernelpick.jit.worker import Worker
 
 
@@ -48,7 +48,7 @@ def test_nvidias_launcher_is_passed_by_unless_it_must_allocate(scratch, monkeypa
     vars(launcher).update(sizes, global_scratch_size=scratch, launch=lambda *args: seen.append(args))
     vars(launcher).update(launch_cooperative_grid=False, launch_pdl=True, gsan_enabled=False)
     vars(launcher).update(arg_annotations="annotations", kernel_signature="signature")
-    run, fixed, packs = _entry(SimpleNamespace(run=launcher, function=11, packed_metadata=(4, 1, 0)))
+    run, fixed, packs = shortcut(SimpleNamespace(run=launcher, function=11, packed_metadata=(4, 1, 0)))
     assert (run is launcher, seen) == (bool(scratch), [])
     if not scratch:
         run(9, 8, 1, 6, *fixed, *([("x", 64)] if packs else ("x", 64)))
