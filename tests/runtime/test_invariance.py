@@ -30,7 +30,8 @@ def test_the_order_of_the_sum_is_held_while_tiles_vary(gemm, target, n, k):
     picks = [gemm.pick(**each, batch_invariant=True) for each in problems]
     ((_, split_k),) = set(map(held, picks))
     assert split_k == 1  # some batch is too large for any split
-    assert picks[0].metadata["block_m"] < picks[3].metadata["block_m"]
+    areas = [pick.metadata["block_m"] * pick.metadata["block_n"] for pick in picks]
+    assert areas[0] < areas[3]
     explained = [gemm.explain(**each, batch_invariant=True) for each in problems]
     assert [why.winner for why in explained] == picks
     assert "split_k must be 1, for batch invariance" in explained[0].removed
