@@ -70,6 +70,13 @@ class Plan:
 
         return store(self._engine, self._program)
 
+    def _reshape_outputs(self, shape: tuple[int, ...]) -> None:
+        """Allocate and return the outputs, which are contiguous, in this shape."""
+        for place in self._results:
+            name, layout, dtype = self._wanted[place]
+            assert layout and dtype
+            self._wanted[place] = name, Layout.contiguous(layout.dtype, shape), dtype
+
     def _run(self, tensors: list[Any], workspace: torch.Tensor | None) -> Any:
         """Allocate what is missing and launch, for a caller that knows that the given tensors fit."""
         handle = self._device.handle

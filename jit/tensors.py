@@ -1,10 +1,10 @@
-"""Taking a call's tensors: putting them in order, and refusing what no kernel can read."""
+"""Taking a call's tensors: putting them in order, describing them, and refusing what no kernel can read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from kernelpick.variants.errors import InputError, suggest
-from kernelpick.variants.problem import Layout, Signature
+from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE, Layout, Signature
 
 
 def arrange(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
@@ -48,3 +48,16 @@ def check_tensor(name: str, tensor: Any) -> None:
         raise InputError(f"{name} must be a dense tensor")
     if tensor.is_neg():
         raise InputError(f"{name} is a negated view; pass {name}.resolve_neg()")
+
+
+def describe(tensor: Any) -> Hashable:
+    """All that `Layout` and `check_tensor` look at, and the device."""
+    return (
+        tensor.dtype,
+        tensor.shape,
+        tensor.stride(),
+        tensor.device,
+        tensor.data_ptr() % POINTER_ALIGNMENT == 0,
+        tensor.untyped_storage().nbytes() < SMALL_STORAGE,
+        tensor.is_neg(),
+    )

@@ -17,14 +17,14 @@ from kernelpick.heuristics.selector import Reorder, Selector, Wishes
 from kernelpick.jit.backend import CompileError, context_of
 from kernelpick.jit.device import Device, current_device, device_of
 from kernelpick.jit.program import Program, lower
-from kernelpick.jit.tensors import arrange, layouts_of
+from kernelpick.jit.tensors import arrange, describe, layouts_of
 from kernelpick.logs import log, log_pick, record_call, show_if_asked
 from kernelpick.models import load_models, staleness
 from kernelpick.pins import pinned
 from kernelpick.rejections import rejected_variants
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError
-from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE, Problem
+from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target, find_target
 from kernelpick.variants.template import Variant
 
@@ -161,7 +161,7 @@ class Engine:
         values = {name: named.pop(name) for name in [*named] if name in scalars} if named else {}
         arranged = arrange(signature, tensors, named)
         try:
-            key: tuple[Any, ...] = (*[None if tensor is None else _describe(tensor) for tensor in arranged],)
+            key: tuple[Any, ...] = (*[None if tensor is None else describe(tensor) for tensor in arranged],)
         except (AttributeError, RuntimeError, NotImplementedError):
             layouts_of(self._spec.signature, arranged)  # words the error
             raise
@@ -175,14 +175,17 @@ class Engine:
             return self(*arranged, **values)
         if plan is None:
             plan = self._plan_for_call(arranged, values)
-            with self._guard:
-                if len(plans) >= MOST_PLANS:
-                    del plans[next(iter(plans))]
-                plans[key] = plan
+            self._remember(plans, key, plan)
         return plan._run(arranged, None)
 
     def __repr__(self) -> str:
         return f"<Engine {self.name}>"
+
+    def _remember(self, plans: dict[Hashable, Plan], key: Hashable, plan: Plan) -> None:
+        with self._guard:
+            if len(plans) >= MOST_PLANS:
+                del plans[next(iter(plans))]
+            plans[key] = plan
 
     def _plan_for_call(self, tensors: Sequence[Any], values: Mapping[str, Any]) -> Plan:
         wishes = self._defaults
@@ -298,16 +301,3 @@ def _target(name: str | None, handle: Any) -> Target:
     if device is None:
         raise InputError("there is no GPU here, so name a target, such as gfx942 or h100")
     return device.target
-
-
-def _describe(tensor: Any) -> Hashable:
-    """All that `Layout` and `check_tensor` look at, and the device."""
-    return (
-        tensor.dtype,
-        tensor.shape,
-        tensor.stride(),
-        tensor.device,
-        tensor.data_ptr() % POINTER_ALIGNMENT == 0,
-        tensor.untyped_storage().nbytes() < SMALL_STORAGE,
-        tensor.is_neg(),
-    )

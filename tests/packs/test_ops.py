@@ -57,6 +57,37 @@ def test_inference_mode(x, name):
     assert torch.equal(found, OPERATIONS[name](x))
 
 
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_repeated_call_plans_nothing_and_reads_its_own_tensors(x, name, monkeypatch):
+    first = OPERATIONS[name](x)
+    monkeypatch.delattr(kp.Engine, "_plan_for_call")
+    again, negated = OPERATIONS[name](x.clone()), OPERATIONS[name](-2 * x)
+    assert torch.equal(again, first)
+    assert again.data_ptr() != first.data_ptr()
+    assert negated.shape == first.shape
+    assert not torch.equal(negated, first)
+
+
+def test_batches_with_the_same_rows_keep_their_own_shapes_and_order(device):
+    rows, weight = (torch.randint(-2, 3, (count, 16), device=device).half() for count in (6, 8))
+    views = [rows, rows.view(2, 3, 16), rows.view(3, 2, 16), rows.view(2, 3, 16).transpose(0, 1), rows[0]]
+    for x in views * 2:
+        assert torch.equal(kp.ops.linear(x, weight), (x.float() @ weight.float().T).half())
+        out, summed = kp.ops.rms_norm(x, weight[0], residual=x.contiguous())
+        assert torch.equal(summed, 2 * x)
+        torch.testing.assert_close(out, torch.nn.functional.rms_norm(2 * x, [16], weight[0], 1e-6))
+
+
+def test_a_call_that_differs_from_an_earlier_one_only_in_a_type_is_checked(x):
+    q = x[None, ..., :64]
+    kp.ops.attention(q, q, q, True, window=1)
+    for causal, window, words in [(1, 1, "must be a bool"), (True, True, "must be a Python int")]:
+        with pytest.raises(kp.InputError, match=words):
+            kp.ops.attention(q, q, q, causal, window=window)
+    with pytest.raises(kp.InputError, match="scale"):
+        kp.ops.attention(q, q, q, True, [1.0], window=1)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("pack", ["gemm_tiled", "gemm_tma"])
 def test_a_launch_can_be_a_threads_first_use_of_the_gpu(device, pack):

@@ -7,7 +7,7 @@ from torch.autograd.graph import increment_version
 
 from kernelpick.ops._checks import check_count, check_shape, refuse_gradients, shape_of
 from kernelpick.ops._paging import coarse, expected_length
-from kernelpick.registry import engine
+from kernelpick.ops._warm import Bound, launch
 from kernelpick.variants.errors import InputError
 
 
@@ -29,13 +29,12 @@ def attention(
     lie in memory in the same order as `q`'s.
     """
     refuse_gradients("attention", q=q, k=k, v=v, sinks=sinks)
-    batch, heads, _, size = shape_of("q", q, "batch", "heads", "seqlen_q", "head_size")
-    _, kv_heads, seqlen_k, _ = shape_of("k", k, "batch", "kv_heads", "seqlen_k", "head_size")
-    check_shape("k", k, (batch, kv_heads, seqlen_k, size), "q")
-    check_shape("v", v, k.shape, "k")
-    _check_options(heads, kv_heads, is_causal, window)
-    run = _opaque_dense if torch.compiler.is_compiling() else _dense
-    out: torch.Tensor = run(q, k, v, sinks, is_causal, scale, window or 0)
+    out: torch.Tensor
+    if torch.compiler.is_compiling():
+        _check_dense(q, k, v, is_causal, window)
+        out = _opaque_dense(q, k, v, sinks, is_causal, scale, window)
+    else:
+        out = _dense(q, k, v, sinks, is_causal, scale, window)
     return out
 
 
@@ -66,33 +65,44 @@ def paged_attention(
     picked for `typical_seqlen_k`, or else for that bound.
     """
     refuse_gradients("paged_attention", q=q, k_cache=k_cache, v_cache=v_cache, sinks=sinks, out=out)
-    tokens, heads, size = shape = shape_of("q", q, "tokens", "heads", "head_size")
-    pages, page_size, kv_heads, _ = shape_of(
-        "k_cache", k_cache, "pages", "page_size", "kv_heads", "head_size"
-    )
-    batch, width = shape_of("block_table", block_table, "batch", "pages of a sequence")
+    page_size = shape_of("k_cache", k_cache, "pages", "page_size", "kv_heads", "head_size")[1]
+    width = shape_of("block_table", block_table, "batch", "pages of a sequence")[1]
+    length = expected_length(width, page_size, max_seqlen_k, typical_seqlen_k)
+    tensors = (q, k_cache, v_cache, sinks, block_table, seqlens_k, cu_seqlens_q)
+    if not torch.compiler.is_compiling():
+        result = _paged(*tensors, out, length, is_causal, scale, window)
+        if out is not None:
+            increment_version(out)  # autograd may have saved what it held
+        return result
+    _check_paged(*tensors, out, is_causal, window)
+    if out is None:
+        out = q.new_empty(q.shape)
+    _opaque_paged(*tensors, out, length, is_causal, scale, window)
+    return out
+
+
+def _check_dense(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, window: int | None) -> None:
+    batch, heads, _, size = shape_of("q", q, "batch", "heads", "seqlen_q", "head_size")
+    _, kv_heads, seqlen_k, _ = shape_of("k", k, "batch", "kv_heads", "seqlen_k", "head_size")
+    check_shape("k", k, (batch, kv_heads, seqlen_k, size), "q")
+    check_shape("v", v, k.shape, "k")
+    _check_options(heads, kv_heads, causal, window)
+
+
+def _check_paged(*arguments: Any) -> None:
+    q, k_cache, v_cache, _, block_table, seqlens_k, cu_seqlens_q, out, causal, window = arguments
+    tokens, heads, size = shape_of("q", q, "tokens", "heads", "head_size")
+    (pages, page_size, kv_heads, _), batch = k_cache.shape, block_table.shape[0]
     check_shape("k_cache", k_cache, (pages, page_size, kv_heads, size), "q")
     check_shape("v_cache", v_cache, k_cache.shape, "k_cache")
     check_shape("seqlens_k", seqlens_k, (batch,), "block_table")
-    _check_options(heads, kv_heads, is_causal, window)
+    _check_options(heads, kv_heads, causal, window)
     if cu_seqlens_q is None and tokens != batch:
         raise InputError(
             f"q has {tokens} tokens for {batch} sequences; pass cu_seqlens_q to say whose they are"
         )
     if out is not None:
-        check_shape("out", out, shape, "q")
-    length = expected_length(width, page_size, max_seqlen_k, typical_seqlen_k)
-    tensors = (q, k_cache, v_cache, sinks, block_table, seqlens_k, cu_seqlens_q)
-    if not torch.compiler.is_compiling():
-        result = _paged(*tensors, out, length, is_causal, scale, window or 0)
-        if out is None:
-            return result.squeeze(2)
-        increment_version(out)  # autograd may have saved what it held
-        return out
-    if out is None:
-        out = q.new_empty(shape)
-    _opaque_paged(*tensors, out, length, is_causal, scale, window or 0)
-    return out
+        check_shape("out", out, q.shape, "q")
 
 
 def _check_options(heads: int, kv_heads: int, is_causal: bool, window: int | None) -> None:
@@ -116,41 +126,42 @@ def _dense(
     sinks: torch.Tensor | None,
     causal: bool,
     scale: float | None,
-    window: int,
+    window: int | None,
 ) -> torch.Tensor:
-    batch, _, seqlen_q, _ = q.shape
-    _, kv_heads, seqlen_k, _ = k.shape
-    out: torch.Tensor = engine("attention")(
-        q, k, v, sinks, None, None, None, None if q.is_contiguous() else torch.empty_like(q),
-        batch=batch, kv_heads=kv_heads, seqlen_q=seqlen_q, seqlen_k=seqlen_k,
-        causal=causal, scale=scale, window=window,
-    )  # fmt: skip
+    tensors = [q, k, v, sinks, None, None, None, None]
+    out: torch.Tensor = launch("attention", _bind_dense, tensors, causal, scale, window)
     return out
 
 
-def _paged(
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
-    sinks: torch.Tensor | None,
-    block_table: torch.Tensor,
-    seqlens_k: torch.Tensor,
-    cu_seqlens_q: torch.Tensor | None,
-    out: torch.Tensor | None,
-    length: int,
-    causal: bool,
-    scale: float | None,
-    window: int,
-) -> torch.Tensor:
-    tokens, (pages, page_size, kv_heads, _), (batch, width) = q.shape[0], k_cache.shape, block_table.shape
-    result: torch.Tensor = engine("attention")(
-        q.unsqueeze(2), k_cache, v_cache, sinks, block_table, seqlens_k, cu_seqlens_q,
-        None if out is None else out.unsqueeze(2),
-        kv_heads=kv_heads, seqlen_q=-(-tokens // batch) if batch else 1, seqlen_k=coarse(length),
-        packed=cu_seqlens_q is not None, tokens=tokens, pages=pages, page_size=page_size, table_width=width,
-        causal=causal, scale=scale, window=window,
-    )  # fmt: skip
-    return result
+def _bind_dense(*arguments: Any) -> Bound:
+    *tensors, _, causal, scale, window = arguments
+    q, k, v = tensors[:3]
+    _check_dense(q, k, v, causal, window)
+    sizes = {"batch": len(q), "kv_heads": k.shape[1], "seqlen_q": q.shape[2], "seqlen_k": k.shape[2]}
+    options = {"causal": causal, "scale": scale, "window": window or 0}
+    return Bound([*tensors, None if q.is_contiguous() else torch.empty_like(q)], sizes | options)
+
+
+def _paged(*arguments: Any) -> torch.Tensor:
+    *tensors, length, causal, scale, window = arguments
+    out: torch.Tensor = launch("attention", _bind_paged, tensors, coarse(length), causal, scale, window)
+    return out
+
+
+def _bind_paged(*arguments: Any) -> Bound:
+    *tensors, length, causal, scale, window = arguments
+    _check_paged(*tensors, causal, window)
+    q, k_cache, _, _, block_table, _, cu_seqlens_q, out = tensors
+    tokens, (pages, page_size, kv_heads, _), (batch, width) = len(q), k_cache.shape, block_table.shape
+    values = {
+        "kv_heads": kv_heads, "seqlen_q": -(-tokens // batch) if batch else 1, "seqlen_k": length,
+        "packed": cu_seqlens_q is not None, "tokens": tokens,
+        "pages": pages, "page_size": page_size, "table_width": width,
+        "causal": causal, "scale": scale, "window": window or 0,
+    }  # fmt: skip
+    if out is None:
+        return Bound([q.unsqueeze(2), *tensors[1:]], values, tuple(q.shape))
+    return Bound([q.unsqueeze(2), *tensors[1:-1], out.unsqueeze(2)], values)
 
 
 # torch.compile cannot see into these, so each call of a graph gets its own pick. Eager calls go round them.
@@ -161,7 +172,7 @@ _opaque_dense = torch.library.custom_op("kernelpick::attention", _dense, mutates
     "kernelpick::paged_attention",
     mutates_args=("out",),
     schema="(Tensor q, Tensor k_cache, Tensor v_cache, Tensor? sinks, Tensor block_table, Tensor seqlens_k, "
-    "Tensor? cu_seqlens_q, Tensor(a!) out, SymInt length, bool causal, float? scale, SymInt window) -> ()",
+    "Tensor? cu_seqlens_q, Tensor(a!) out, SymInt length, bool causal, float? scale, SymInt? window) -> ()",
 )
 def _opaque_paged(*arguments: Any) -> None:
     _paged(*arguments)

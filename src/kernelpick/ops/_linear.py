@@ -9,6 +9,7 @@ import torch
 
 from kernelpick.jit.tensors import check_tensor
 from kernelpick.ops._checks import refuse_tangents
+from kernelpick.ops._warm import Bound, launch
 from kernelpick.registry import engine
 from kernelpick.variants.errors import InputError
 
@@ -22,22 +23,37 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
         for name, tensor in {"x": x, "weight": weight, "bias": bias}.items():
             check_tensor(name, tensor)
         raise
-    if not flat:
-        return _batched_linear(x, weight, bias)
     refuse_tangents("linear", x, weight, bias)
-    if torch.compiler.is_compiling():
-        traced: torch.Tensor = _opaque_linear(x, weight, bias)
-        return traced
-    run: Any = _Linear.apply if tracked and torch.is_grad_enabled() else engine("gemm")
-    out: torch.Tensor = run(x, weight, bias)
+    compiling = torch.compiler.is_compiling()
+    plain = not (compiling or (tracked and torch.is_grad_enabled()))
+    out: torch.Tensor
+    if plain and (flat or (weight.dim() == 2 and x.is_contiguous())):
+        out = launch("gemm", _bind, [x, weight, bias, None])
+    elif flat:
+        run: Any = _opaque_linear if compiling else _Linear.apply
+        out = run(x, weight, bias)
+    else:
+        out = _batched_linear(x, weight, bias)
     return out
 
 
-def _batched_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def _bind(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: None) -> Bound:
+    if x.dim() == 2:
+        return Bound([x, weight, bias, out], {})
+    _check_shapes(x, weight)
+    *batch, k = x.shape
+    return Bound([x.view(math.prod(batch), k), weight, bias, out], {}, (*batch, len(weight)))
+
+
+def _check_shapes(x: torch.Tensor, weight: torch.Tensor) -> None:
     if x.dim() == 0 or weight.dim() not in (1, 2) or x.shape[-1] != weight.shape[-1]:
         raise InputError(
             f"x has shape {list(x.shape)} and weight {list(weight.shape)}; they must be [..., k] and [n, k]"
         )
+
+
+def _batched_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    _check_shapes(x, weight)
     batch, features = x.shape[:-1], weight.shape[:-1]
     if bias is not None and bias.dim() == len(features) == 0:
         bias = bias.unsqueeze(0)

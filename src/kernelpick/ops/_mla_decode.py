@@ -1,11 +1,13 @@
 """`mla_decode`, which is forward only."""
 
+from typing import Any
+
 import torch
 from torch.autograd.graph import increment_version
 
 from kernelpick.ops._checks import check_shape, refuse_gradients, shape_of
 from kernelpick.ops._paging import coarse, expected_length
-from kernelpick.registry import engine
+from kernelpick.ops._warm import Bound, launch
 from kernelpick.variants.errors import InputError
 
 ROTARY = 64
@@ -35,26 +37,43 @@ def mla_decode(
     picked for `typical_seqlen_k`, or else for that bound.
     """
     refuse_gradients("mla_decode", q=q, kv_cache=kv_cache, out=out)
-    batch, heads, size = shape_of("q", q, "batch", "heads", "latent + 64")
-    pages, page_size, _ = shape_of("kv_cache", kv_cache, "pages", "page_size", "latent + 64")
+    page_size = shape_of("kv_cache", kv_cache, "pages", "page_size", "latent + 64")[1]
     width = shape_of("block_table", block_table, "batch", "pages of a sequence")[1]
-    if size not in SIZES:
-        raise InputError(f"q's heads have {size} elements; they must have 512 + 64 or 256 + 64")
-    check_shape("kv_cache", kv_cache, (pages, page_size, size), "q")
-    check_shape("block_table", block_table, (batch, width), "q")
-    check_shape("seqlens_k", seqlens_k, (batch,), "q")
     length = expected_length(width, page_size, max_seqlen_k, typical_seqlen_k)
+    tensors = (q, kv_cache, block_table, seqlens_k)
+    if not torch.compiler.is_compiling():
+        result: torch.Tensor = launch("mla_decode", _bind, [*tensors, out], coarse(length), scale)
+        if out is not None:
+            increment_version(out)  # autograd may have saved what it held
+        return result
+    _check(*tensors)
     if out is None:
-        out = q.new_empty(batch, heads, size - ROTARY)
-    if torch.compiler.is_compiling():
-        _opaque(q, kv_cache, block_table, seqlens_k, out, length, scale)
-    else:
-        _decode(q, kv_cache, block_table, seqlens_k, out, length, scale)
-        increment_version(out)  # autograd may have saved what it held
+        out = q.new_empty(*q.shape[:2], q.shape[2] - ROTARY)
+    _opaque(*tensors, out, length, scale)
     return out
 
 
-def _decode(
+def _check(
+    q: torch.Tensor, kv_cache: torch.Tensor, block_table: torch.Tensor, seqlens_k: torch.Tensor
+) -> None:
+    batch, _, size = shape_of("q", q, "batch", "heads", "latent + 64")
+    if size not in SIZES:
+        raise InputError(f"q's heads have {size} elements; they must have 512 + 64 or 256 + 64")
+    check_shape("kv_cache", kv_cache, (*kv_cache.shape[:2], size), "q")
+    check_shape("block_table", block_table, (batch, block_table.shape[1]), "q")
+    check_shape("seqlens_k", seqlens_k, (batch,), "q")
+
+
+def _bind(*arguments: Any) -> Bound:
+    q, kv_cache, block_table, seqlens_k, out, length, scale = arguments
+    _check(q, kv_cache, block_table, seqlens_k)
+    sizes = {"latent": q.shape[2] - ROTARY, "pages": len(kv_cache), "table_width": block_table.shape[1]}
+    return Bound([q, kv_cache, block_table, seqlens_k, out], sizes | {"seqlen_k": length, "scale": scale})
+
+
+# torch.compile cannot see into this, so each call of a graph gets its own pick. Eager calls go round it.
+@torch.library.custom_op("kernelpick::mla_decode", mutates_args=("out",))
+def _opaque(
     q: torch.Tensor,
     kv_cache: torch.Tensor,
     block_table: torch.Tensor,
@@ -63,12 +82,4 @@ def _decode(
     length: int,
     scale: float | None,
 ) -> None:
-    engine("mla_decode")(
-        q, kv_cache, block_table, seqlens_k, out,
-        seqlen_k=coarse(length), latent=q.shape[2] - ROTARY, scale=scale,
-        pages=kv_cache.shape[0], table_width=block_table.shape[1],
-    )  # fmt: skip
-
-
-# torch.compile cannot see into this, so each call of a graph gets its own pick. Eager calls go round it.
-_opaque = torch.library.custom_op("kernelpick::mla_decode", _decode, mutates_args=("out",))
+    launch("mla_decode", _bind, [q, kv_cache, block_table, seqlens_k, out], coarse(length), scale)

@@ -8,7 +8,7 @@ import torch
 
 from kernelpick.jit.tensors import check_tensor
 from kernelpick.ops._checks import check_shape, refuse_tangents
-from kernelpick.registry import engine
+from kernelpick.ops._warm import Bound, launch
 from kernelpick.variants.errors import InputError
 
 
@@ -28,39 +28,59 @@ def rms_norm(
     With `residual`, this normalises `x + residual` and returns that sum too: `(normalised, sum)`.
     """
     try:
-        shape = x.shape
         tracked = x.requires_grad or weight.requires_grad or (residual is not None and residual.requires_grad)
     except AttributeError:
         for name, tensor in {"x": x, "weight": weight, "residual": residual}.items():
             check_tensor(name, tensor)
         raise
-    if not shape or weight.shape != shape[-1:]:
-        raise InputError(
-            f"x has shape {list(shape)} and weight {list(weight.shape)}; "
-            "they must be [..., width] and [width]"
-        )
-    if residual is not None:
-        check_shape("residual", residual, shape, "x")
-    if not isinstance(eps, (float, Real, torch.SymFloat)):
-        raise InputError(f"eps must be a number, not {type(eps).__name__}")
     refuse_tangents("rms_norm", x, weight, residual)
-    run = _opaque if torch.compiler.is_compiling() or (tracked and torch.is_grad_enabled()) else _normalise
+    plain = not (torch.compiler.is_compiling() or (tracked and torch.is_grad_enabled()))
+    if plain and x.is_contiguous() and (residual is None or residual.is_contiguous()):
+        found: torch.Tensor = launch("rms_norm", _bind, [x, weight, residual, None, None], eps)
+        return found
+    _check(x, weight, residual, eps)
+    run, shape = _normalise if plain else _opaque, x.shape
     if len(shape) == 2:
         results: list[torch.Tensor] = run(x, weight, residual, eps)
     else:
-        # Not `Size.numel`, which would fix a dynamic size at its first value.
-        flat = math.prod(shape[:-1]), shape[-1]
-        results = run(x.reshape(flat), weight, None if residual is None else residual.reshape(flat), eps)
-        results = [each.view(shape) for each in results]
+        results = [each.view(shape) for each in run(_rows(x), weight, _rows(residual), eps)]
     return results[0] if residual is None else (results[0], results[1])
+
+
+def _check(x: torch.Tensor, weight: torch.Tensor, residual: torch.Tensor | None, eps: float) -> None:
+    if not x.shape or weight.shape != x.shape[-1:]:
+        raise InputError(
+            f"x has shape {list(x.shape)} and weight {list(weight.shape)}; "
+            "they must be [..., width] and [width]"
+        )
+    if residual is not None:
+        check_shape("residual", residual, x.shape, "x")
+    if not isinstance(eps, (float, Real, torch.SymFloat)):
+        raise InputError(f"eps must be a number, not {type(eps).__name__}")
+
+
+def _rows(tensor: Any) -> Any:
+    if tensor is None or tensor.dim() == 2:
+        return tensor
+    # Not `Size.numel`, which would fix a dynamic size at its first value.
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def _bind(
+    x: torch.Tensor, weight: torch.Tensor, residual: torch.Tensor | None, out: None, summed: None, eps: float
+) -> Bound:
+    """The rows must be views: `x` and `residual` are matrices, or contiguous."""
+    _check(x, weight, residual, eps)
+    rows = _rows(x)
+    model = None if residual is None else rows.new_empty(rows.shape)
+    return Bound([rows, weight, _rows(residual), out, model], {"eps": eps}, tuple(x.shape))
 
 
 def _normalise(
     x: torch.Tensor, weight: torch.Tensor, residual: torch.Tensor | None, eps: float
 ) -> list[torch.Tensor]:
-    if residual is None:
-        return [engine("rms_norm")(x, weight, eps=eps)]
-    return list(engine("rms_norm")(x, weight, residual, None, x.new_empty(x.shape), eps=eps))
+    results = launch("rms_norm", _bind, [x, weight, residual, None, None], eps)
+    return [results] if residual is None else list(results)
 
 
 # torch.compile cannot see into this, so each call of a graph gets its own pick. Inference goes round it.
