@@ -16,6 +16,10 @@ def held(variant):
     return variant.metadata["block_k"], variant.metadata["split_k"]
 
 
+def area(variant):
+    return variant.metadata["block_m"] * variant.metadata["block_n"]
+
+
 def toy(folder, criteria, **changes):
     return kp.engine(
         write_toy(folder, ued=BATCH, kmd={"fields": FIELDS}, umd={"criteria": criteria}, **changes)
@@ -30,8 +34,7 @@ def test_the_order_of_the_sum_is_held_while_tiles_vary(gemm, target, n, k):
     picks = [gemm.pick(**each, batch_invariant=True) for each in problems]
     ((_, split_k),) = set(map(held, picks))
     assert split_k == 1  # some batch is too large for any split
-    areas = [pick.metadata["block_m"] * pick.metadata["block_n"] for pick in picks]
-    assert areas[0] < areas[3]
+    assert area(picks[0]) < area(picks[3])
     explained = [gemm.explain(**each, batch_invariant=True) for each in problems]
     assert [why.winner for why in explained] == picks
     assert "split_k must be 1, for batch invariance" in explained[0].removed
@@ -106,4 +109,4 @@ def test_a_row_has_the_same_bits_in_every_batch(gemm, device, dtype, n, k):
     results = [kp.ops.linear(x[:m], weight) for m in BATCHES]
     for result in results:
         assert torch.equal(result, results[-1][: len(result)])
-    assert len({plan.variant.metadata["block_m"] for plan in gemm._plans.values()}) > 1
+    assert len({area(plan.variant) for plan in gemm._plans.values()}) > 1
