@@ -88,6 +88,49 @@ def test_a_call_that_differs_from_an_earlier_one_only_in_a_type_is_checked(x):
         kp.ops.attention(q, q, q, True, [1.0], window=1)
 
 
+def test_the_rms_norm_operator_takes_only_matrices(device):
+    """Rows that had to be copied would be read from the original, by the copy's strides."""
+    rows = torch.randn(6, 16, device=device).half()
+    kp.ops.rms_norm(rows.view(2, 3, 16), rows[0])
+    for x in rows.view(2, 3, 16), rows.view(3, 2, 16).transpose(0, 1), rows[:3].expand(2, 3, 16):
+        with pytest.raises(kp.InputError, match=r"it must be \[rows, width\]"):
+            torch.ops.kernelpick.rms_norm(x, rows[0], None, 1e-6)
+
+
+def test_the_attention_operators_take_a_window_of_0_for_none(x):
+    q, out = x[None, ..., :256], x.new_zeros(1, 1, 256)
+    assert torch.equal(torch.ops.kernelpick.attention(q, q, q, None, False, None, 0), q)
+    table, lengths, length = paging(x).values()
+    torch.ops.kernelpick.paged_attention(q[0], q, q, None, table, lengths, None, out, length, False, None, 0)
+    assert torch.equal(out, q[0])
+
+
+UNREADABLE = {
+    "a list": (torch.Tensor.tolist, "must be a tensor, not list"),
+    "COO": (torch.Tensor.to_sparse, "must be a dense tensor"),
+    "CSR": (torch.Tensor.to_sparse_csr, "must be a dense tensor"),
+}
+
+
+@pytest.mark.parametrize("kind", UNREADABLE)
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_an_argument_that_is_no_dense_tensor_is_named(x, kind, grad):
+    make, words = UNREADABLE[kind]
+    bad, q, parameter = make(x), x[None, ..., :64], torch.nn.Parameter(x)
+    calls = [
+        ("x", lambda: kp.ops.linear(bad, x[0])),
+        ("weight", lambda: kp.ops.linear(parameter, make(x[0]))),
+        ("x", lambda: kp.ops.rms_norm(bad, x[0, 0])),
+        ("residual", lambda: kp.ops.rms_norm(parameter, x[0, 0], residual=bad)),
+        ("residual", lambda: kp.ops.rms_norm(parameter[0], x[0, 0], residual=make(x[0]))),
+        ("q", lambda: kp.ops.attention(make(q), q, q)),
+    ]
+    for name, call in calls:
+        with torch.set_grad_enabled(grad), pytest.raises(kp.InputError, match=f"^{name} {words}"):
+            call()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("pack", ["gemm_tiled", "gemm_tma"])
 def test_a_launch_can_be_a_threads_first_use_of_the_gpu(device, pack):

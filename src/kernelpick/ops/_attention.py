@@ -32,7 +32,7 @@ def attention(
     out: torch.Tensor
     if torch.compiler.is_compiling():
         _check_dense(q, k, v, is_causal, window)
-        out = _opaque_dense(q, k, v, sinks, is_causal, scale, window)
+        out = _opaque_dense(q, k, v, sinks, is_causal, scale, window or 0)
     else:
         out = _dense(q, k, v, sinks, is_causal, scale, window)
     return out
@@ -77,7 +77,7 @@ def paged_attention(
     _check_paged(*tensors, out, is_causal, window)
     if out is None:
         out = q.new_empty(q.shape)
-    _opaque_paged(*tensors, out, length, is_causal, scale, window)
+    _opaque_paged(*tensors, out, length, is_causal, scale, window or 0)
     return out
 
 
@@ -165,17 +165,27 @@ def _bind_paged(*arguments: Any) -> Bound:
 
 
 # torch.compile cannot see into these, so each call of a graph gets its own pick. Eager calls go round them.
-_opaque_dense = torch.library.custom_op("kernelpick::attention", _dense, mutates_args=())
+# Exported graphs hold their schemas, in which a window of 0 is none.
+@torch.library.custom_op(
+    "kernelpick::attention",
+    mutates_args=(),
+    schema="(Tensor q, Tensor k, Tensor v, Tensor? sinks, "
+    "bool causal, float? scale, SymInt window) -> Tensor",
+)
+def _opaque_dense(*arguments: Any) -> torch.Tensor:
+    q, k, v, sinks, causal, scale, window = arguments
+    return _dense(q, k, v, sinks, causal, scale, window or None)
 
 
 @torch.library.custom_op(
     "kernelpick::paged_attention",
     mutates_args=("out",),
     schema="(Tensor q, Tensor k_cache, Tensor v_cache, Tensor? sinks, Tensor block_table, Tensor seqlens_k, "
-    "Tensor? cu_seqlens_q, Tensor(a!) out, SymInt length, bool causal, float? scale, SymInt? window) -> ()",
+    "Tensor? cu_seqlens_q, Tensor(a!) out, SymInt length, bool causal, float? scale, SymInt window) -> ()",
 )
 def _opaque_paged(*arguments: Any) -> None:
-    _paged(*arguments)
+    *others, window = arguments
+    _paged(*others, window or None)
 
 
 @_opaque_dense.register_fake

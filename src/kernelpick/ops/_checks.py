@@ -31,6 +31,13 @@ def refuse_tangents(operation: str, *tensors: torch.Tensor | None) -> None:
             raise InputError(f"{operation} has no forward-mode derivative; use torch's own operation there")
 
 
+def blame_tensors(x: Any, weight: Any, **optional: Any) -> None:
+    """After an error of torch's or Python's, name any argument that is no dense tensor."""
+    given = {name: each for name, each in optional.items() if each is not None}
+    for name, tensor in {"x": x, "weight": weight, **given}.items():
+        check_tensor(name, tensor)
+
+
 def shape_of(name: str, tensor: Any, *axes: str) -> torch.Size:
     """The shape of a tensor that must have these axes."""
     if not isinstance(tensor, torch.Tensor):

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelpick.jit.tensors import check_tensor
-from kernelpick.ops._checks import refuse_tangents
+from kernelpick.ops._checks import blame_tensors, refuse_tangents
 from kernelpick.ops._warm import Bound, launch
 from kernelpick.registry import engine
 from kernelpick.variants.errors import InputError
@@ -16,24 +15,23 @@ from kernelpick.variants.errors import InputError
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`x @ weight.T + bias`, as `torch.nn.functional.linear`, in fp16 or bf16."""
+    out: torch.Tensor
     try:
         flat = x.dim() == 2 and weight.dim() == 2
         tracked = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-    except AttributeError:
-        for name, tensor in {"x": x, "weight": weight, "bias": bias}.items():
-            check_tensor(name, tensor)
+        refuse_tangents("linear", x, weight, bias)
+        compiling = torch.compiler.is_compiling()
+        plain = not (compiling or (tracked and torch.is_grad_enabled()))
+        if plain and (flat or (weight.dim() == 2 and x.is_contiguous())):
+            out = launch("gemm", _bind, [x, weight, bias, None])
+        elif flat:
+            run: Any = _opaque_linear if compiling else _Linear.apply
+            out = run(x, weight, bias)
+        else:
+            out = _batched_linear(x, weight, bias)
+    except (AttributeError, RuntimeError):
+        blame_tensors(x, weight, bias=bias)
         raise
-    refuse_tangents("linear", x, weight, bias)
-    compiling = torch.compiler.is_compiling()
-    plain = not (compiling or (tracked and torch.is_grad_enabled()))
-    out: torch.Tensor
-    if plain and (flat or (weight.dim() == 2 and x.is_contiguous())):
-        out = launch("gemm", _bind, [x, weight, bias, None])
-    elif flat:
-        run: Any = _opaque_linear if compiling else _Linear.apply
-        out = run(x, weight, bias)
-    else:
-        out = _batched_linear(x, weight, bias)
     return out
 
 

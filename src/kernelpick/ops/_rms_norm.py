@@ -6,8 +6,7 @@ from typing import Any, overload
 
 import torch
 
-from kernelpick.jit.tensors import check_tensor
-from kernelpick.ops._checks import check_shape, refuse_tangents
+from kernelpick.ops._checks import blame_tensors, check_shape, refuse_tangents, shape_of
 from kernelpick.ops._warm import Bound, launch
 from kernelpick.variants.errors import InputError
 
@@ -29,21 +28,20 @@ def rms_norm(
     """
     try:
         tracked = x.requires_grad or weight.requires_grad or (residual is not None and residual.requires_grad)
-    except AttributeError:
-        for name, tensor in {"x": x, "weight": weight, "residual": residual}.items():
-            check_tensor(name, tensor)
+        refuse_tangents("rms_norm", x, weight, residual)
+        plain = not (torch.compiler.is_compiling() or (tracked and torch.is_grad_enabled()))
+        if plain and x.is_contiguous() and (residual is None or residual.is_contiguous()):
+            found: torch.Tensor = launch("rms_norm", _bind, [x, weight, residual, None, None], eps)
+            return found
+        _check(x, weight, residual, eps)
+        run, shape = _normalise if plain else _opaque, x.shape
+        if len(shape) == 2:
+            results: list[torch.Tensor] = run(x, weight, residual, eps)
+        else:
+            results = [each.view(shape) for each in run(_rows(x), weight, _rows(residual), eps)]
+    except (AttributeError, RuntimeError):
+        blame_tensors(x, weight, residual=residual)
         raise
-    refuse_tangents("rms_norm", x, weight, residual)
-    plain = not (torch.compiler.is_compiling() or (tracked and torch.is_grad_enabled()))
-    if plain and x.is_contiguous() and (residual is None or residual.is_contiguous()):
-        found: torch.Tensor = launch("rms_norm", _bind, [x, weight, residual, None, None], eps)
-        return found
-    _check(x, weight, residual, eps)
-    run, shape = _normalise if plain else _opaque, x.shape
-    if len(shape) == 2:
-        results: list[torch.Tensor] = run(x, weight, residual, eps)
-    else:
-        results = [each.view(shape) for each in run(_rows(x), weight, _rows(residual), eps)]
     return results[0] if residual is None else (results[0], results[1])
 
 
@@ -76,10 +74,16 @@ def _bind(
     return Bound([rows, weight, _rows(residual), out, model], {"eps": eps}, tuple(x.shape))
 
 
+def _bind_matrix(x: torch.Tensor, *others: Any) -> Bound:
+    """For the operator, which anyone may call, and whose gradients are a matrix's."""
+    shape_of("x", x, "rows", "width")
+    return _bind(x, *others)
+
+
 def _normalise(
     x: torch.Tensor, weight: torch.Tensor, residual: torch.Tensor | None, eps: float
 ) -> list[torch.Tensor]:
-    results = launch("rms_norm", _bind, [x, weight, residual, None, None], eps)
+    results = launch("rms_norm", _bind_matrix, [x, weight, residual, None, None], eps)
     return [results] if residual is None else list(results)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
-from kernelpick.jit.tensors import describe
+from kernelpick.jit.tensors import describe, layouts_of
 from kernelpick.registry import engine
 
 
@@ -12,9 +12,7 @@ class Bound(NamedTuple):
 
     tensors: list[Any]  # views of the call's, each starting at the same address, and models of new outputs
     values: Mapping[str, Any]
-    shape: tuple[int, ...] | None = (
-        None  # of new outputs, if the caller gets them in another than the engine's
-    )
+    shape: tuple[int, ...] | None = None  # of new outputs, where it is not the engine's
 
 
 def launch(name: str, bind: Callable[..., Bound], tensors: list[Any], *options: Any) -> Any:
@@ -29,11 +27,15 @@ def launch(name: str, bind: Callable[..., Bound], tensors: list[Any], *options: 
         described = [None if tensor is None else describe(tensor) for tensor in tensors]
         key = (bind, *described, *options, *map(type, options))  # with their types, since True == 1
         plan = plans.get(key)
-    except (AttributeError, RuntimeError, NotImplementedError, TypeError):
-        key = plan = None  # planning words the error
+    except (AttributeError, RuntimeError, TypeError):
+        layouts_of(own._spec.signature, tensors)  # words a tensor's error, as planning does an option's
+        key = plan = None
     if plan is None:
         bound = bind(*tensors, *options)
         plan = own._plan_for_call(bound.tensors, bound.values)
+        # The launch takes the caller's tensors, so a plan for a copy would read them by the wrong strides.
+        pairs = zip(tensors, bound.tensors, strict=True)
+        assert all(given is None or given.data_ptr() == view.data_ptr() for given, view in pairs)
         if bound.shape is not None:
             plan._reshape_outputs(bound.shape)
         if key:
