@@ -96,7 +96,7 @@ REFUSALS: dict[str, Callable[[Path], None]] = {
 
 
 def measure(folder: Path) -> tuple[float, float, float, int, str]:
-    """Wall and CPU seconds, the peak in MB, the exit status and the output."""
+    """Wall and CPU seconds, the peak in MB, the exit status, and the count of variants or a refusal."""
     # A child's peak starts from its parent's, so the child reports its own.
     program = (
         "import atexit, re, sys; from kernelpick.cli import main\n"

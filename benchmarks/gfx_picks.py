@@ -99,7 +99,7 @@ def survey(name: str, backend: str, arch: str, count: int) -> list[Outcome]:
     """The first `count` admitted problems of each of the engine's lists."""
     outcomes: list[Outcome] = []
     for file in sorted(DATA.glob(f"{name}*_unseen.csv")):
-        problems = read_problems(file, registry.engine(name)._spec.signature, {})
+        problems = read_problems(file, registry.engine(name)._spec.signature)
         checked = (check(name, backend, arch, problem) for problem in problems)
         outcomes += itertools.islice(filter(None, checked), count)
     return outcomes
@@ -107,7 +107,7 @@ def survey(name: str, backend: str, arch: str, count: int) -> list[Outcome]:
 
 def tally(name: str, outcomes: Sequence[Outcome]) -> list[object]:
     """Picks, distinct variants, and the picks that pass each check."""
-    *sound, matrix = (sum(check not in each.faults for each in outcomes) for check in CHECKS)
+    *sound, matrix = (sum(label not in each.faults for each in outcomes) for label in CHECKS)
     variants = {each.variant.id for each in outcomes}
     return [len(outcomes), len(variants), *sound, matrix if multiplies(name) else "-"]
 

@@ -13,11 +13,11 @@ HEADING = f"{'':<48} {'shapes':>6} {'geomean':>8} {'10th pc':>8} {'worst':>8}"
 
 def leaders_of(folder, engine, count):
     """Each problem of an exhaustive sweep, with its fastest variants."""
-    timed, context = defaultdict(list), context_of(current_device().target)
+    by_problem, context = defaultdict(list), context_of(current_device().target)
     for outcome in folder.history().outcomes:
         if outcome.time:
-            timed[outcome.problem].append(outcome)
-    for place, outcomes in sorted(timed.items()):
+            by_problem[outcome.problem].append(outcome)
+    for place, outcomes in sorted(by_problem.items()):
         fastest = sorted(outcomes, key=lambda outcome: outcome.time)[:count]
         problem = engine._spec.signature.problem(folder.settings["problems"][place])
         variants = [engine._spec.find(outcome.variant, context) for outcome in fastest]

@@ -63,7 +63,7 @@ def cases(name, args):
 
 
 def precompile(engine, cases):
-    """The picks and the leaders, on every core."""
+    """The picks and the leaders, on up to 16 cores."""
     target, requests = current_device().target, {}
     for problem, leaders in cases:
         values = problem.values
@@ -95,7 +95,7 @@ def fault_of(call, expected):
 
 
 def measure(part, timer, problem, leaders):
-    """A row for the pick, each other leader and each peer. Only right results are timed."""
+    """A row for the pick, each leader and each peer. Only right results are timed."""
     engine = kp.engine(part.engine)
     host = Host(engine._spec)
     tensors = host.tensors(problem, 0, current_device().handle)
@@ -189,10 +189,8 @@ def summarise(part, rows, rehearsal):
     if part.streams and copy:
         large = [problem for problem in times if sizes[problem] > LARGE or rehearsal]
         shares = {problem: sizes[problem] / times[problem]["pick"] / copy for problem in large}
-        report(
-            "share of copy bandwidth" + ("" if rehearsal else f" ({copy / 1e6:.2f} TB/s), above 250 MB"),
-            shares,
-        )
+        detail = "" if rehearsal else f" ({copy / 1e6:.2f} TB/s), above {LARGE / 1e6:.0f} MB"
+        report(f"share of copy bandwidth{detail}", shares)
     picks = sum(row["call"] == "pick" for row in rows)
     print(f"{len(times)} of {picks} results are correct.")
     return 0 < len(times) == picks
