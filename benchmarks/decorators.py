@@ -16,7 +16,7 @@ from statistics import geometric_mean, median
 
 import torch
 import triton
-from gemm import TUTORIAL
+from gemm import CONFIGS
 from latency import each_us
 from precompile import in_parallel
 
@@ -26,10 +26,6 @@ from kernelpick.jit.timing import Timer
 from kernelpick.packs.gemm import host, kernels
 
 TRAINING, UNSEEN, LAUNCHES = 300, 100, 10_000
-CONFIGS = [
-    triton.Config({"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, "WRAP_M": m > 64}, warps, stages)
-    for m, n, k, stages, warps in TUTORIAL
-]
 FLAGS = {"WIDE": False, "WRAP_N": True}
 
 

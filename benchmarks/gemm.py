@@ -1,6 +1,7 @@
 """How good are `kp.ops.linear`'s picks on shapes that its model never saw? Needs a GPU.
 
-    kernelpick sweep gemm --problems benchmarks/data/gemm_unseen.csv --budget all --no-fit -o unseen
+    kernelpick sweep gemm --problems benchmarks/data/gemm_unseen.csv \\
+        --budget all --samples 7 --no-fit -o unseen
     python benchmarks/gemm.py unseen
 
 The sweep times the whole catalog. This then times each shape's leaders again, side by side with the pick,
@@ -9,7 +10,6 @@ The sweep times the whole catalog. This then times each shape's leaders again, s
 
 import argparse
 import csv
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -17,6 +17,7 @@ from statistics import median
 import torch
 import triton
 from leaders import HEADING, leaders_of, ratio_line, timed
+from precompile import in_parallel
 
 import kernelpick as kp
 from kernelpick.heuristics.selector import Selector
@@ -43,6 +44,10 @@ TUTORIAL = [
     (128, 256, 128, 3, 8), (256, 128, 128, 3, 8), (256, 64, 128, 4, 4), (64, 256, 128, 4, 4),
     (128, 128, 128, 4, 4), (128, 64, 64, 4, 4), (64, 128, 64, 4, 4), (128, 32, 64, 4, 4),
 ]  # fmt: skip
+CONFIGS = [
+    triton.Config({"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, "WRAP_M": m > 64}, warps, stages)
+    for m, n, k, stages, warps in TUTORIAL
+]
 
 
 def autotuned(timer, problems):
@@ -52,11 +57,7 @@ def autotuned(timer, problems):
         call()
         return [median(timer.sample([call], [5])[0])] * 3
 
-    configs = [
-        triton.Config({"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, "WRAP_M": m > 64}, warps, stages)
-        for m, n, k, stages, warps in TUTORIAL
-    ]
-    kernel = triton.autotune(configs, key=["m", "n", "k"], do_bench=do_bench)(kernels.gemm)
+    kernel = triton.autotune(CONFIGS, key=["m", "n", "k"], do_bench=do_bench)(kernels.gemm)
 
     def run(method, x, weight, out, m, n, k):
         def grid(meta):
@@ -64,8 +65,7 @@ def autotuned(timer, problems):
 
         method(x, weight, None, out, m, n, k, k, 1, k, 1, None, n, 1, WIDE=False, WRAP_N=True, grid=grid)
 
-    # Left to itself, the autotuner compiles one config at a time while the GPU waits.
-    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+    with in_parallel():
         for problem in problems:
             values = problem.values
             run(kernel.warmup, *[torch_dtype(values["dtype"])] * 3, values["m"], values["n"], values["k"])
@@ -155,6 +155,8 @@ def main():
         for path in args.model
     }
     problems = list(leaders_of(RunFolder(args.sweep), engine, LEADERS))
+    if not all(leaders for _, leaders in problems):
+        parser.error(f"the catalog has none of a shape's leaders in {args.sweep}; sweep it again")
     autotune = autotuned(timer, [problem for problem, _ in problems])
     rows = [measure(engine, host, timer, autotune, *each, others) for each in problems]
     if args.csv:
