@@ -143,3 +143,28 @@ def test_a_launch_can_be_a_threads_first_use_of_the_gpu(device, pack):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(plan.launch, x, x, None, out).result()
     assert torch.equal(out, 64 * x)
+
+
+def test_tma_reads_keys_whose_rows_overlap(device):
+    if device_of(device).target.arch != "sm_90":
+        pytest.skip("needs sm_90")
+    torch.manual_seed(0)
+    values = torch.randn(8 * 128 + 320, device=device).half()
+    queries, sdpa = (
+        torch.randn(1, 1, 32, 320, device=device).half(),
+        torch.nn.functional.scaled_dot_product_attention,
+    )
+    q, keys = queries[..., :64], values.unfold(0, 64, 8)[None, None, :128]
+    sizes = {"batch": 1, "kv_heads": 1, "seqlen_q": 32, "seqlen_k": 128}
+    plan = kp.engine("attention").plan(q, keys, keys, **sizes, knobs={"pack": "attention_prefill_tma"})
+    torch.testing.assert_close(
+        plan(q, keys, keys).float(), sdpa(q.float(), keys.float(), keys.float()), atol=5e-3, rtol=0
+    )
+
+    cache = values.unfold(0, 320, 8)[None, :128]
+    table = torch.zeros(1, 1, dtype=torch.int32, device=device)
+    tensors = (queries[0], cache, table, table[0] + 100)
+    sizes = {"seqlen_k": 128, "latent": 256, "pages": 1, "table_width": 1}
+    found = kp.engine("mla_decode").plan(*tensors, **sizes, knobs={"tma": True})(*tensors)
+    wanted = sdpa(queries[0].float(), cache[:, :100].float(), cache[:, :100, :256].float())
+    torch.testing.assert_close(found.float(), wanted, atol=5e-3, rtol=0)
