@@ -35,13 +35,18 @@ def save_model(model: Model, folder: Path) -> None:
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
-    (scratch / "new").mkdir()
-    for name, data in _encode(model).items():
-        (scratch / "new" / name).write_bytes(data)
-    if folder.exists():
-        folder.rename(scratch / "old")
-    (scratch / "new").rename(folder)
-    shutil.rmtree(scratch)
+    new, old = scratch / "new", scratch / "old"
+    try:
+        new.mkdir()
+        for name, data in _encode(model).items():
+            (new / name).write_bytes(data)
+        if folder.exists():
+            folder.rename(old)
+        new.rename(folder)
+    finally:
+        if new.exists() and old.exists() and not folder.exists():
+            old.rename(folder)
+        shutil.rmtree(scratch)
 
 
 def check_destination(folder: Path) -> None:
