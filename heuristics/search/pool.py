@@ -85,7 +85,7 @@ class _Unlisted:
     def near(self, point: Metadata, count: int, rng: np.random.Generator) -> list[Metadata]:
         def points() -> Iterator[Metadata]:
             yield point
-            centre = point if self._holds(point) else self._towards(point, rng)
+            centre = self._towards(point, rng) if self._known and not self._holds(point) else point
             while True:
                 blind, share = self._blind(rng), rng.random() ** 2
                 yield {name: (blind if rng.random() < share else centre).get(name) for name in blind}

@@ -218,6 +218,14 @@ def test_a_variant_that_left_the_space_is_not_asked_for():
     assert sum(outcome.variant["warps"] == 8 for outcome in device.outcomes) == 1
 
 
+def test_an_unlisted_space_that_lost_every_tried_variant_finds_new_ones():
+    device = Vast(200)
+    lost = [{"tile": 16, "warps": 1, "order": None, "a": 0, "b": 1, "c": c, "d": 0} for c in range(12)]
+    device.outcomes = [Outcome(0, each | {"d": d}, OK, 1.0) for each in lost for d in range(3)]
+    device.left -= len(device.outcomes)
+    assert len(device.search().outcomes) == 200
+
+
 def test_costly_problems_get_fewer_rows():
     class Uneven(Device):
         def cost(self, problem):
