@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from kernelpick.heuristics import prior
 from kernelpick.heuristics.baselines import best_single, nearest_shape
-from kernelpick.heuristics.fit import check_fittable, fit
+from kernelpick.heuristics.fit import LEAST_PROBLEMS, check_fittable, fit
 from kernelpick.heuristics.guess import guess_workload
 from kernelpick.heuristics.model import Model
 from kernelpick.heuristics.ranking import locate, rank_candidates, rank_rows
@@ -87,6 +87,11 @@ def cross_validate(
         raise InputError(
             f"cannot make {folds} folds: choose from 2 to {len(problems)}, the number of problems with two "
             "or more timed variants"
+        )
+    if (fewest := len(problems) * (folds - 1) // folds) < LEAST_PROBLEMS:
+        raise InputError(
+            f"cannot make {folds} folds: of {len(problems)} problems with two or more timed variants, a fold "
+            f"leaves only {fewest} to fit, and fitting needs {LEAST_PROBLEMS}; time more problems"
         )
     shuffled = np.random.default_rng(seed).permutation(problems)
     parts = []

@@ -173,5 +173,7 @@ def test_a_table_that_cannot_be_fitted_says_what_is_missing(table, message):
 def test_evaluation_refuses_what_it_cannot_score(model):
     with pytest.raises(InputError, match="cannot make 9 folds"):
         cross_validate(small(), H100, folds=9)
+    with pytest.raises(InputError, match=r"cannot make 2 folds: of 5 problems .* only 2 to fit"):
+        cross_validate(small(problems=5), H100, folds=2)
     with pytest.raises(InputError, match=r"reads kernel\.block"):
         evaluate_model(model, small())
