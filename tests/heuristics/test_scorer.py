@@ -201,7 +201,7 @@ def test_log2_has_the_same_bits_in_c(build_dir, number):
 
 @needs_compiler
 @pytest.mark.parametrize("compiler", [None, "cc -DWIDEST_VECTOR=32", "cc -DWIDEST_VECTOR=16", "clang"])
-def test_every_instruction_set_gives_the_bits_of_numpy(build_dir, monkeypatch, compiler):
+def test_every_instruction_set_gives_the_bits_of_numpy(tmp_path, monkeypatch, compiler):
     if compiler and not shutil.which(compiler.split()[0]):
         pytest.skip(f"needs {compiler}")
     if compiler and "WIDEST" in compiler and platform.machine() != "x86_64":
@@ -209,7 +209,9 @@ def test_every_instruction_set_gives_the_bits_of_numpy(build_dir, monkeypatch, c
     if compiler:
         monkeypatch.setenv("CC", compiler)
     ranker, columns = random_ranker(), candidates(83)
-    scorer = Scorer(ranker, parse("kernel.row == problem.row"), columns, 83, build_dir=build_dir)
+    # A folder of its own, since a library that is already built is loaded whatever the compiler.
+    scorer = Scorer(ranker, parse("kernel.row == problem.row"), columns, 83, build_dir=tmp_path)
+    assert scorer._search
     for m in (6, 4097):
         scores = [top_score(scorer, problem(m) | {"problem.row": row}) for row in range(83)]
         assert scores == score_columns(ranker, columns | problem(m), 83).tolist()
