@@ -25,8 +25,7 @@ def nearest_shape(seen: Timings) -> Callable[[int], NDArray[np.float64]]:
         np.log2(1 + np.abs(np.nan_to_num(column.data)))
         if column.kind == "number"
         else MISMATCH * column.factorize()[0]
-        for name, column in seen.columns.items()
-        if name.startswith("problem.")
+        for column in seen.scoped("problem").values()
     ]
 
     def merit(problem: int) -> NDArray[np.float64]:

@@ -16,8 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelpick.variants.expr import ColumnEnv, Expr, as_numbers, evaluate_columns, op
-
-Doubles: TypeAlias = NDArray[np.float64]
+from kernelpick.variants.expr.columns import Doubles
 
 BEAM = 16
 LONGEST_SEARCH = 6  # changes to a product

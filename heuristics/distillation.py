@@ -38,7 +38,7 @@ def distil(
     values = feature_values(teacher.features, timings, target, problem, variant)
     if len(timings.facts.columns):
         rows = np.flatnonzero(rng.random(len(problem)) < WITHOUT_FACTS)
-        bare = replace(timings, facts=timings.facts[[]])
+        bare = timings.without_facts()
         values[rows] = feature_values(teacher.features, bare, target, problem[rows], variant[rows])
     inputs = to_inputs(teacher, values)
 

@@ -2,24 +2,20 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kernelpick.heuristics import prior
 from kernelpick.heuristics.baselines import best_single, nearest_shape
 from kernelpick.heuristics.fit import LEAST_PROBLEMS, check_fittable, fit
 from kernelpick.heuristics.guess import guess_workload
 from kernelpick.heuristics.model import Model
-from kernelpick.heuristics.ranking import locate, rank_candidates, rank_rows
+from kernelpick.heuristics.ranking import Mask, locate, rank_candidates, rank_rows
 from kernelpick.heuristics.timings import Rows, Timings
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.expr import Expr
+from kernelpick.variants.expr.columns import Doubles
 from kernelpick.variants.target import Target
-
-Doubles: TypeAlias = NDArray[np.float64]
-Mask: TypeAlias = NDArray[np.bool_]
 
 MODEL, PRIOR, NEAREST, SINGLE = "model", "prior", "nearest tuned shape", "best single variant"
 REGIMES = ("smallest quarter", "second quarter", "third quarter", "largest quarter")
@@ -82,7 +78,7 @@ def cross_validate(
     """Score each problem with a model, features and shortlist included, fitted to the other folds."""
     timings = timings.merged()
     check_fittable(timings)
-    problems = np.flatnonzero(np.bincount(timings.problem) > 1)
+    problems = timings.compared()
     if not 2 <= folds <= len(problems):
         raise InputError(
             f"cannot make {folds} folds: choose from 2 to {len(problems)}, the number of problems with two "
@@ -109,7 +105,7 @@ def evaluate_model(model: Model, timings: Timings) -> Evaluation:
     The baselines that need tuning take it from the table's other problems, five folds in turn.
     """
     timings = timings.merged()
-    problems = np.flatnonzero(np.bincount(timings.problem) > 1)
+    problems = timings.compared()
     if not len(problems):
         raise InputError("no problem has two or more timed variants, so no pick can be judged; time more")
     lacking = {name for feature in model.ranker.features for name in feature.refs} - timings.columns.keys()
@@ -123,11 +119,7 @@ def table_prior(timings: Timings, target: Target) -> Expr:
     """The prior for a table: from its engine's launches, or else from a guess that reads no timing."""
     if timings.workload:
         return prior.estimate(timings.workload, target)
-    problems, variants = (
-        {name.partition(".")[2]: c.tolist() for name, c in timings.columns.items() if name.startswith(scope)}
-        for scope in ("problem.", "kernel.")
-    )
-    return prior.estimate(guess_workload(problems, variants), target)
+    return prior.estimate(guess_workload(timings.values("problem"), timings.values("kernel")), target)
 
 
 def _score(model: Model, held_out: Timings, seen: Timings) -> Evaluation:

@@ -1,7 +1,5 @@
 """Fitting a model to a table of timings."""
 
-import numpy as np
-
 from kernelpick.heuristics.coverage import range_of
 from kernelpick.heuristics.distillation import distil
 from kernelpick.heuristics.features import derive_features
@@ -50,13 +48,12 @@ def _teacher_for(rows: int) -> Effort:
 
 def check_fittable(timings: Timings) -> None:
     """Say what is missing from merged timings that no model can be fitted to."""
-    counts = np.bincount(timings.problem)
-    problems, compared = np.count_nonzero(counts), np.count_nonzero(counts > 1)
-    if not problems and timings.rejected:
+    measured, compared = len(timings.time), len(timings.compared())
+    if not measured and timings.rejected:
         raise InputError(
             "every timed variant gave a wrong result, so there is nothing to fit; fix the kernel"
         )
-    if problems and not compared:
+    if measured and not compared:
         raise InputError(
             "the table has one variant per problem, so it shows nothing to choose between; "
             "time at least two variants on each problem, the slower ones included"

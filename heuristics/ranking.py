@@ -1,7 +1,7 @@
 """The policy that orders one problem's candidates. Launches, `rank` and `evaluate` all use it."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,13 +19,9 @@ from kernelpick.variants.expr import (
     evaluate,
     evaluate_columns,
 )
+from kernelpick.variants.expr.columns import Doubles
 
 Mask: TypeAlias = NDArray[np.bool_]
-Doubles: TypeAlias = NDArray[np.float64]
-
-# "shortlist": the model's best of the shortlist. "ranker": its best of the other candidates.
-# "guarded": its best of those that the prior allows, having vetoed its first choice. "prior": no model.
-Decider: TypeAlias = Literal["shortlist", "ranker", "guarded", "prior"]
 
 FEW_ROWS = 64  # all are ranked
 FEW_SAMPLED_ROWS = 256  # all are ranked if they hold under a quarter of the shortlist
@@ -40,7 +36,6 @@ class Ranking(NamedTuple):
     order: NDArray[np.intp]  # the candidates, best first, less any that the model knows to be wrong
     scores: Doubles  # by candidate: the logarithm of an estimated efficiency, or NaN if there is none
     tiers: NDArray[np.intp]  # by candidate: a lower one comes first, whatever the scores
-    decided_by: Decider
     in_range: bool  # false with no model
 
 
@@ -64,7 +59,7 @@ def rank_candidates(model: Model | None, prior: Expr, env: ColumnEnv, shortliste
 
     if model is None:
         lag = lags(seconds({}), np.ones(rows, dtype=bool))
-        return Ranking(np.argsort(lag, kind="stable"), -lag, np.zeros(rows, dtype=np.intp), "prior", False)
+        return Ranking(np.argsort(lag, kind="stable"), -lag, np.zeros(rows, dtype=np.intp), False)
 
     judges = Judges(
         lambda changes: score_columns(model.ranker, {**env, **changes}, rows).astype(float), seconds
@@ -78,16 +73,14 @@ def rank_by(judges: Judges, outside: Edge | None, shortlisted: Mask, allowed: Ma
     """Order the allowed candidates. `outside` says where the problem lies, if not in the model's range."""
     scores, tiers = judges.scores({}), (~shortlisted).astype(np.intp)
     order = _by_model(scores, shortlisted, allowed)
-    decided_by: Decider = "shortlist" if (shortlisted & allowed).any() else "ranker"
     if outside and len(order):
         lag = lags(judges.seconds({}), allowed)
         passes = lag <= margin(outside) + _misjudged(judges, outside, shortlisted, allowed)
         if passes[order].any():
-            decided_by = decided_by if passes[order[0]] else "guarded"
             vetoed = np.flatnonzero(allowed & ~passes)
             order = np.concatenate([order[passes[order]], vetoed[np.argsort(lag[vetoed], kind="stable")]])
             tiers[vetoed] = 2
-    return Ranking(order, scores, tiers, decided_by, not outside)
+    return Ranking(order, scores, tiers, not outside)
 
 
 def rank_rows(model: Model, prior: Expr, env: ColumnEnv, rows: int) -> Ranking:

@@ -139,7 +139,7 @@ class Rounds:
                 f"the pinned variant {variant} cannot run {problem}: it breaks the rule '{rule}'"
             )
         first = np.zeros(1, dtype=np.intp)
-        return Round("pin", None, False, removed, alone, Ranking(first, np.zeros(1), first, "prior", False))
+        return Round("pin", None, False, removed, alone, Ranking(first, np.zeros(1), first, False))
 
     def source(self, model: Shortlisted | None) -> Source:
         if model is None:

@@ -17,7 +17,7 @@ import numpy as np
 
 from kernelpick.heuristics.model import Metadata, Model, Ranker
 from kernelpick.variants.errors import InputError, check_format
-from kernelpick.variants.expr import Value, parse
+from kernelpick.variants.expr import parse
 from kernelpick.variants.target import Target
 
 FORMAT = 1
@@ -153,10 +153,7 @@ def _decode(index: Mapping[str, Any], files: Mapping[str, bytes]) -> Model:
 
 
 def _metadata(row: Mapping[str, Any]) -> Metadata:
-    values: dict[str, Value] = {
-        name: tuple(value) if isinstance(value, list) else value for name, value in row.items()
-    }
-    return values
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in row.items()}
 
 
 def _digest(name: str, data: bytes) -> str:

@@ -62,20 +62,26 @@ class Timings:
         }
         return {**target.env, **taken}
 
+    def compared(self) -> Rows:
+        """The problems that have two or more measurements."""
+        return np.flatnonzero(np.bincount(self.problem) > 1)
+
+    def scoped(self, scope: str) -> dict[str, Column]:
+        """The columns of `problem`, `kernel` or `compiled`."""
+        return {name: column for name, column in self.columns.items() if name.startswith(f"{scope}.")}
+
     def measured(self, scope: str) -> dict[str, Column]:
-        """The columns of `problem`, `kernel` or `compiled`, with only the rows that have a measurement."""
+        """A scope's columns, with only the rows that have a measurement."""
         rows = np.unique(self.problem if scope == "problem" else self.variant)
-        return {
-            name: column.take(rows) for name, column in self.columns.items() if name.startswith(f"{scope}.")
-        }
+        return {name: column.take(rows) for name, column in self.scoped(scope).items()}
+
+    def values(self, scope: str) -> dict[str, list[Value]]:
+        """A scope's columns, as plain values under their own names."""
+        return {name.partition(".")[2]: column.tolist() for name, column in self.scoped(scope).items()}
 
     def records(self, scope: str) -> list[dict[str, Value]]:
-        """The rows of `problem`, `kernel` or `compiled`, as plain values under the columns' own names."""
-        values = {
-            name.removeprefix(f"{scope}."): column.tolist()
-            for name, column in self.columns.items()
-            if name.startswith(f"{scope}.")
-        }
+        """A scope's `values`, row by row."""
+        values = self.values(scope)
         rows = len(self.problems if scope == "problem" else self.variants)
         return [{name: column[row] for name, column in values.items()} for row in range(rows)]
 
@@ -88,9 +94,15 @@ class Timings:
             time=self.time[measurements],
         )
 
+    def without_rejected(self) -> "Timings":
+        return self.take(~np.isin(self.variant, list(self.rejected)))
+
+    def without_facts(self) -> "Timings":
+        return replace(self, facts=self.facts[[]])
+
     def merged(self) -> "Timings":
         """The median time of each pair, sorted by problem and then variant, without rejected variants."""
-        kept = self.take(~np.isin(self.variant, list(self.rejected)))
+        kept = self.without_rejected()
         medians = pd.Series(kept.time).groupby(kept.problem * len(self.variants) + kept.variant).median()
         problem, variant = np.divmod(medians.index.to_numpy(np.intp), max(len(self.variants), 1))
         return replace(self, problem=problem, variant=variant, time=np.asarray(medians, np.float64))

@@ -24,12 +24,7 @@ SOURCE = Path(__file__).with_name("scorer.c")
 FLAGS = (
     *("-O2", "-shared", "-fPIC"),
     *("-fno-fast-math", "-ffp-contract=off"),  # either would change the scores' bits
-    *(
-        "-ftree-vectorize",
-        "-fopenmp-simd",
-        "-fno-math-errno",
-        "-fno-trapping-math",
-    ),  # so that loops vectorise
+    *("-ftree-vectorize", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"),  # to vectorise loops
 )
 BUILD_SECONDS = 120
 _CHECKSUM_BYTES = hashlib.sha256().digest_size

@@ -1,16 +1,15 @@
 """What the rows so far suggest about pairs that were not measured."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from kernelpick.heuristics.features import derive_features
 from kernelpick.heuristics.model import Ranker
-from kernelpick.heuristics.search.ledger import Doubles, Ledger
+from kernelpick.heuristics.search.ledger import Ledger
 from kernelpick.heuristics.search.study import merits
 from kernelpick.heuristics.timings import Rows, Timings
 from kernelpick.heuristics.training import predict, train
 from kernelpick.variants.expr import Expr
+from kernelpick.variants.expr.columns import Doubles
 
 LEAST_ROWS = 48  # to train on
 MOST_ROWS = 60_000
@@ -29,7 +28,7 @@ class Forecast:
 
     def refit(self, rng: np.random.Generator) -> None:
         timings, target = self._timings(), self._ledger.space.target
-        timings = timings.take(np.bincount(timings.problem)[timings.problem] > 1)
+        timings = timings.take(np.isin(timings.problem, timings.compared()))
         if len(timings.time) < LEAST_ROWS:
             return
         if len(timings.time) > MOST_ROWS:
@@ -60,5 +59,4 @@ class Forecast:
         return promise
 
     def _timings(self) -> Timings:
-        timings = self._ledger.timings()
-        return replace(timings, facts=timings.facts[[]])
+        return self._ledger.timings().without_facts()

@@ -11,7 +11,6 @@ from kernelpick.heuristics.search.results import Results
 from kernelpick.heuristics.search.space import COMPILE_ERROR, OK, Measure, Outcome, Space, Visit
 from kernelpick.heuristics.timings import Rows, Timings
 
-Doubles: TypeAlias = NDArray[np.float64]
 Round: TypeAlias = Mapping[int, Sequence[int] | Rows]  # for each problem in turn, numbers of variants
 
 
@@ -58,8 +57,7 @@ class Ledger:
 
     def timings(self) -> Timings:
         """The rows of variants that are not rejected."""
-        timings = self._results.timings()
-        return timings.take(~np.isin(timings.variant, list(timings.rejected)))
+        return self._results.timings().without_rejected()
 
     def _grow(self) -> None:
         if fresh := self.variants[self.open.shape[1] :]:

@@ -3,8 +3,9 @@
 import numpy as np
 from sklearn.ensemble import ExtraTreesRegressor
 
-from kernelpick.heuristics.search.ledger import Doubles, Ledger
+from kernelpick.heuristics.search.ledger import Ledger
 from kernelpick.heuristics.timings import Rows, Timings
+from kernelpick.variants.expr.columns import Doubles
 
 LEAST_COST = 1e-9
 
@@ -31,11 +32,7 @@ class Problems:
 
 def _points(timings: Timings) -> Doubles:
     """Each column on a logarithmic scale, and their sum, which stands for the problem's size."""
-    logs = [
-        np.log2(1 + np.abs(np.nan_to_num(column.data)))
-        for name, column in timings.columns.items()
-        if name.startswith("problem.")
-    ]
+    logs = [np.log2(1 + np.abs(np.nan_to_num(column.data))) for column in timings.scoped("problem").values()]
     return np.column_stack([*logs, sum(logs, np.zeros(len(timings.problems)))])
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from kernelpick.heuristics.search.forecast import Forecast
-from kernelpick.heuristics.search.ledger import Doubles, Ledger
+from kernelpick.heuristics.search.ledger import Ledger
 from kernelpick.heuristics.search.pool import untried
 from kernelpick.heuristics.search.problems import Problems
 from kernelpick.heuristics.search.scouting import Scout
@@ -17,6 +17,7 @@ from kernelpick.heuristics.search.space import Budget, Measure, Outcome, Space
 from kernelpick.heuristics.search.steering import Steering
 from kernelpick.heuristics.search.study import save
 from kernelpick.variants.errors import InputError
+from kernelpick.variants.expr.columns import Doubles
 
 # Shares of the budget
 SCOUTING = 0.08

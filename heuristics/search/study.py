@@ -14,9 +14,10 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from optuna.trial import FrozenTrial
 
 from kernelpick.heuristics.model import Metadata
-from kernelpick.heuristics.search.ledger import Doubles, Ledger
+from kernelpick.heuristics.search.ledger import Ledger
 from kernelpick.heuristics.timings import Timings
 from kernelpick.variants.expr import Value
+from kernelpick.variants.expr.columns import Doubles
 
 STUDY_NAME = "kernelpick"
 SHARPNESS = 4  # the power of efficiency in a variant's merit

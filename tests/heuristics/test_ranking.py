@@ -31,19 +31,19 @@ def env_of(xs, m=4):
 
 def rank(model, xs, shortlisted, m=4, prior=SECONDS):
     ranking = rank_candidates(model, prior, env_of(xs, m), np.array(shortlisted, dtype=bool))
-    return ranking.order.tolist(), ranking.decided_by, ranking.in_range
+    return ranking.order.tolist(), ranking.in_range
 
 
 def test_the_shortlist_comes_first_and_ties_keep_their_order():
-    assert rank(model_of(), [1, 2, 9, 2], [1, 1, 0, 1]) == ([1, 3, 0, 2], "shortlist", True)
+    assert rank(model_of(), [1, 2, 9, 2], [1, 1, 0, 1]) == ([1, 3, 0, 2], True)
 
 
 def test_with_no_survivor_all_are_ranked():
-    assert rank(model_of(), [3, 9, 5], [0, 0, 0]) == ([1, 2, 0], "ranker", True)
+    assert rank(model_of(), [3, 9, 5], [0, 0, 0]) == ([1, 2, 0], True)
 
 
 def test_with_no_model_the_prior_ranks_and_an_unknown_estimate_is_last():
-    assert rank(None, [np.nan, 9, 3, 3], [0, 0, 0, 0]) == ([2, 3, 1, 0], "prior", False)
+    assert rank(None, [np.nan, 9, 3, 3], [0, 0, 0, 0]) == ([2, 3, 1, 0], False)
 
 
 def test_a_rejected_variant_is_never_offered():
@@ -52,8 +52,8 @@ def test_a_rejected_variant_is_never_offered():
 
 
 def test_just_outside_the_range_the_model_decides_and_far_outside_the_prior_vetoes():
-    assert rank(model_of(), [1, 20, 1.01], [1, 1, 0], m=10) == ([1, 0, 2], "shortlist", False)
-    assert rank(model_of(), [1, 20, 1.01], [1, 1, 0], m=2048) == ([0, 2, 1], "guarded", False)
+    assert rank(model_of(), [1, 20, 1.01], [1, 1, 0], m=10) == ([1, 0, 2], False)
+    assert rank(model_of(), [1, 20, 1.01], [1, 1, 0], m=2048) == ([0, 2, 1], False)
 
 
 def test_an_equal_score_is_no_tie_with_an_unlisted_or_vetoed_variant():
@@ -63,7 +63,7 @@ def test_an_equal_score_is_no_tie_with_an_unlisted_or_vetoed_variant():
 
 def test_a_prior_that_is_wrong_at_the_edge_or_silent_has_no_veto():
     for prior in (parse("kernel.x"), Lit(None)):
-        assert rank(model_of(), [1, 20], [1, 1], m=2048, prior=prior) == ([1, 0], "shortlist", False)
+        assert rank(model_of(), [1, 20], [1, 1], m=2048, prior=prior) == ([1, 0], False)
 
 
 @pytest.mark.parametrize(("xs", "pick"), [(range(1, 11), 10), (range(1, 101), 2), (range(3, 101), 100)])
