@@ -15,7 +15,7 @@ from kernelpick.heuristics.routing import held_back, with_precedence, workload_o
 from kernelpick.heuristics.rules import Rules
 from kernelpick.heuristics.shortlisted import Shortlisted, in_tie_order
 from kernelpick.heuristics.wishes import knob_matchers
-from kernelpick.variants.catalog import MAX_POINTS, Catalog
+from kernelpick.variants.catalog import Catalog, most_points
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, NoVariantError
 from kernelpick.variants.expr import Env, Expr, Value
@@ -63,7 +63,8 @@ class Rounds:
 
     @cached_property
     def listable(self) -> bool:
-        return sum(template.points for template in self.engine.templates) <= MAX_POINTS
+        templates = self.engine.templates
+        return sum(template.points for template in templates) <= most_points(templates)
 
     @cached_property
     def seconds(self) -> Expr:

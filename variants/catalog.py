@@ -19,6 +19,11 @@ MAX_VALUES = 400_000_000  # points times fields; each takes four bytes
 _CHUNK = 2**16  # rows that are evaluated together, which bounds the memory of a formula's parts
 
 
+def most_points(templates: Sequence[Template]) -> int:
+    """How many points, before constraints, can be listed with these templates' fields."""
+    return min(MAX_POINTS, MAX_VALUES // max(len(templates[0].fields), 1))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Catalog(Sequence[Variant]):
     templates: Sequence[Template]
@@ -29,8 +34,7 @@ class Catalog(Sequence[Variant]):
     def expand(cls, templates: Sequence[Template], context: Env) -> Catalog:
         """Every variant of the templates. `context` holds the target's facts, or is empty."""
         points = sum(template.points for template in templates)
-        most = min(MAX_POINTS, MAX_VALUES // max(len(templates[0].fields), 1))
-        if points > most:
+        if points > (most := most_points(templates)):
             largest = max(templates, key=lambda template: template.points)
             raise InputError(
                 f"cannot list {points:,} variants (the limit is {most:,}); the template "

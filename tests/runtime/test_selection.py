@@ -107,9 +107,13 @@ def test_importing_creates_nothing_and_loads_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_pick_with_a_model_never_lists_the_catalog(copy):
+@pytest.mark.parametrize("lengths", [[100] * 5, [40, 40] + [1] * 100], ids=["many points", "many fields"])
+def test_a_pick_with_a_model_never_lists_the_catalog(copy, lengths):
     fields = json.loads((copy / "gemm.kmd.json").read_text())["fields"]
-    more = [{"name": f"f{i}", "type": "int", "enum": list(range(100)), "default_value": 0} for i in range(5)]
+    more = [
+        {"name": f"f{i}", "type": "int", "enum": list(range(length)), "default_value": 0}
+        for i, length in enumerate(lengths)
+    ]
     edit(copy / "gemm.kmd.json", fields=fields + more)
     engine = kp.engine(copy)
     assert engine.pick(**H100).id == kp.engine("gemm").pick(**H100).id
