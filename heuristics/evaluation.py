@@ -67,16 +67,8 @@ class Evaluation:
         return {name: quarter == place for place, name in enumerate(REGIMES) if (quarter == place).any()}
 
 
-def cross_validate(
-    timings: Timings,
-    target: Target,
-    *,
-    folds: int = 5,
-    seed: int = 0,
-    on_fold: Callable[[], object] = lambda: None,
-) -> Evaluation:
-    """Score each problem with a model, features and shortlist included, fitted to the other folds."""
-    timings = timings.merged()
+def check_folds(timings: Timings, folds: int) -> None:
+    """`timings` must be merged."""
     check_fittable(timings)
     problems = timings.compared()
     if not 2 <= folds <= len(problems):
@@ -89,7 +81,20 @@ def cross_validate(
             f"cannot make {folds} folds: of {len(problems)} problems with two or more timed variants, a fold "
             f"leaves only {fewest} to fit, and fitting needs {LEAST_PROBLEMS}; time more problems"
         )
-    shuffled = np.random.default_rng(seed).permutation(problems)
+
+
+def cross_validate(
+    timings: Timings,
+    target: Target,
+    *,
+    folds: int = 5,
+    seed: int = 0,
+    on_fold: Callable[[], object] = lambda: None,
+) -> Evaluation:
+    """Score each problem with a model, features and shortlist included, fitted to the other folds."""
+    timings = timings.merged()
+    check_folds(timings, folds)
+    shuffled = np.random.default_rng(seed).permutation(timings.compared())
     parts = []
     for fold in range(folds):
         held_out = np.isin(timings.problem, shuffled[fold::folds])

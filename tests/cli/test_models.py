@@ -253,8 +253,8 @@ BAD = {
     "no column 'warps'": ["rank", "model", "narrow.csv"],
     "is also the input": ["rank", "model", "unseen.csv", "-o", "unseen.csv"],
     "cannot write model": [*EVALUATE, "-o", "model"],
-    "--folds is 1": [*EVALUATE, "--folds", 1],
-    "too small for 50 folds": [*EVALUATE, "--folds", 50],
+    "cannot make 1 folds": [*EVALUATE, "--folds", 1],
+    "cannot make 50 folds": [*EVALUATE, "--folds", 50],
     "problem.n": [*EVALUATE, "--model", "model", "--problem", "m"],
 }
 

@@ -137,7 +137,7 @@ def evaluate(
 ) -> None:
     """Score picks on problems that the model never saw, beside simpler pickers."""
     from kernelpick import report
-    from kernelpick.heuristics.evaluation import evaluate_model
+    from kernelpick.heuristics.evaluation import check_folds, evaluate_model
     from kernelpick.heuristics.storage import load_model
 
     _check_output(out, sources)
@@ -147,7 +147,7 @@ def evaluate(
         if loaded:
             evaluation, method = evaluate_model(loaded, recorded.timings), f"picked by the model {model}"
         else:
-            _check_folds(recorded, folds)
+            check_folds(recorded.timings.merged(), folds)
     if not loaded:
         evaluation = _cross_validate(recorded, folds, seed)
         method = f"each picked by a model that never saw it ({folds} folds, seed {seed})"
@@ -223,23 +223,6 @@ def _installed_places(recorded: Recorded, force: bool) -> list[Path]:
         return [installed_path(name, arch), shipped_path(registry.engine(name)._spec, arch)]
     except InputError:
         return [installed_path(name, arch)]
-
-
-def _check_folds(recorded: Recorded, folds: int) -> None:
-    import numpy as np
-
-    from kernelpick.heuristics.fit import LEAST_PROBLEMS, check_fittable
-
-    timings = recorded.timings.merged()
-    check_fittable(timings)
-    problems = np.count_nonzero(np.bincount(timings.problem) > 1)
-    if folds < 2:
-        raise InputError(f"--folds is {folds}; give 2 or more")
-    if folds > problems or problems * (folds - 1) // folds < LEAST_PROBLEMS:
-        raise InputError(
-            f"the table is too small for {folds} folds: it has {problems} problems with two or more timed "
-            f"variants, and each fold needs one to score and {LEAST_PROBLEMS} to fit; time more problems"
-        )
 
 
 def _cross_validate(recorded: Recorded, folds: int, seed: int) -> Evaluation:

@@ -134,7 +134,7 @@ def _judge(model: Model, path: Path, old: Model, timings: Timings, seed: int) ->
     if old.origin.get("timings") == model.origin["timings"]:
         # It has seen every time that could be held out, so it would win unfairly.
         return Verdict(model, True, f"{path} came from the same timings, so there was nothing to compare")
-    problems = np.flatnonzero(np.bincount(timings.problem) > 1)
+    problems = timings.compared()
     count = min(math.ceil(HELD_OUT_SHARE * len(problems)), MOST_HELD_OUT, len(problems) - LEAST_PROBLEMS)
     if count < 1:
         return Verdict(model, False, f"{len(problems)} problems are too few for a comparison with {path}")
