@@ -81,6 +81,7 @@ def _describe(value: Any, walk: _Walk) -> Iterator[str]:
             # The interpreter keeps `triton.jit`'s arguments in `kwargs`.
             flags = getattr(value, "kwargs", None) or getattr(value, "__dict__", {})
             yield f"noinline={flags.get('noinline')} debug={flags.get('debug')}"
+            yield from ("gluon" for each in wrappers if type(each).__name__ == "GluonJITFunction")
             yield from _describe_function(code, text or _loaded_source(code, walk.frontend), walk)
         else:
             yield from _describe(_members(code), walk)

@@ -40,6 +40,12 @@ class Source:
     path: Path
     entry: str
     needs: str = ""  # of hipDNN's runtime, if only that can build it
+    gluon: bool = False  # a dialect of the kind "triton"
+
+    @property
+    def language(self) -> str:
+        """The `kind` that a descriptor gives it."""
+        return "gluon" if self.gluon else self.kind
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,10 @@ from kernelpick.variants.target import Target
 from kernelpick.variants.template import TEMPLATE, Template, Variant
 
 # Knobs of every engine that has no field of the same name.
-ROUTES = {"pack": Field("pack", "string"), "backend": Field("backend", "string", enum=("triton", "flydsl"))}
+ROUTES = {
+    "pack": Field("pack", "string"),
+    "backend": Field("backend", "string", enum=("triton", "gluon", "flydsl")),
+}
 Reorder: TypeAlias = Callable[[Mapping[str, Value], Sequence[Variant]], Sequence[Variant]]
 
 MAX_WORKSPACE = Field("max_workspace", "int", minimum=0)
@@ -188,7 +191,7 @@ def _names_of(pack: Pack) -> set[str]:
 
 
 def backends_of(pack: Pack) -> set[str]:
-    return {source.kind for template in pack.templates for source in template.sources.values()}
+    return {source.language for template in pack.templates for source in template.sources.values()}
 
 
 class PickOptions(NamedTuple):
@@ -240,6 +243,13 @@ class PickOptions(NamedTuple):
             fits = op("<=", engine.workspace, limit)
             matchers.append(ExprMatcher(f"the workspace is at most {limit:,} bytes", fits))
         return matchers
+
+
+def for_interpreter(engine: EngineSpec, options: PickOptions) -> PickOptions:
+    """Sets aside the Gluon variants, which the H100's picks may include."""
+    templates = [each for each in engine.templates if any(source.gluon for source in each.sources.values())]
+    rule = ExprMatcher("Gluon kernels need a GPU, since the interpreter cannot run them", _none_of(templates))
+    return options._replace(rules=(*options.rules, rule)) if templates else options
 
 
 def read_knobs(engine: EngineSpec, texts: Mapping[str, str]) -> dict[str, Value]:

@@ -11,6 +11,7 @@ from triton.runtime.jit import KernelInterface, TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelpick.jit.fingerprint import fingerprint
+from kernelpick.jit.triton_backend import gluon
 from kernelpick.jit.triton_backend.user_kernels import kernels_named, layers, name_of
 from kernelpick.variants.dtypes import DTYPES
 from kernelpick.variants.errors import InputError
@@ -54,6 +55,9 @@ def encode(value: Any) -> Any:
             return {"torch_dtype": str(value).removeprefix("torch.")}
         case KernelInterface():
             return {"function": [name_of([*layers(value)][-1]), fingerprint(value)]}
+        case _ if gluon.is_gluon_object(value):
+            name, fields = gluon.taken_apart(value)
+            return {"gluon": [name, encode_all(fields)]}
     return {"unknown": type(value).__name__}
 
 
@@ -88,6 +92,8 @@ def decode(stored: Any) -> Any:
             for function in kernels_named(importlib.import_module(name.partition(":")[0]), name):
                 return function
             raise InputError(f"the argument {name} is not a global of its module")
+        case {"gluon": [name, fields]}:
+            return gluon.put_together(name, decode_all(fields))
         case {"unknown": kind}:
             raise InputError(f"an argument is a {kind}, which cannot be recorded")
     return stored

@@ -13,9 +13,9 @@ from typing import Any
 import triton
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars
-from triton.compiler import ASTSource
 
 from kernelpick.jit.backend import Binary, Request, as_tuples
+from kernelpick.jit.triton_backend.gluon import source_type
 from kernelpick.jit.triton_backend.specialise import CONSTEXPR, entry_of, gpu_target
 
 # Triton's own list of the settings that change its output lacks several. So all of its compilers' count,
@@ -61,7 +61,7 @@ def compile(request: Request) -> Binary:
     with tempfile.TemporaryDirectory() as scratch, knobs.cache.scope():
         knobs.cache.dir, knobs.cache.manager_class = scratch, None
         kernel = triton.compile(
-            ASTSource(function, signature, constants, attributes),
+            source_type(function)(function, signature, constants, attributes),
             target=gpu_target(request.arch, request.warp_size),
             options=options,
         )
@@ -92,10 +92,16 @@ def _unpack(request: Request) -> tuple[Any, dict[str, Any], dict[Any, Any], dict
     for place, (param, (kind, detail)) in enumerate(zip(entry.params, spec["params"], strict=True)):
         signature[param.name] = kind
         if kind == CONSTEXPR:
-            constants[param.name] = as_tuples(detail)
+            constants[param.name] = _object(detail) if isinstance(detail, dict) else as_tuples(detail)
         elif detail:
             attributes[(place,)] = detail
     return entry.kernel, signature, constants, attributes, spec["options"]
+
+
+def _object(stored: Any) -> Any:
+    from kernelpick.jit.triton_backend.arguments import decode  # it imports torch
+
+    return decode(stored)
 
 
 def _amd_usage(code: bytes) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from kernelpick.jit.backend import Request, spec_text
 from kernelpick.jit.fingerprint import fingerprint
 from kernelpick.jit.sources import find_entry, once_per_source
+from kernelpick.jit.triton_backend import gluon
 from kernelpick.variants.dispatch import Argument, Buffer, Launch, TensorDescriptorArg
 from kernelpick.variants.dtypes import AS_BYTES
 from kernelpick.variants.errors import InputError, suggest
@@ -67,11 +68,20 @@ def gpu_target(arch: str, warp_size: int) -> Any:
 def specialise(launch: Launch, target: Target) -> tuple[Request, Sequence[Argument]]:
     """The request's spec has, for each parameter, `[type, attributes]` or `["constexpr", value]`."""
     entry = entry_of(launch.source)
+    if gluon.is_gluon(entry.kernel) != launch.source.gluon:
+        kind = "triton" if launch.source.gluon else "gluon"
+        raise InputError(f"{launch.source.entry} is a @{kind}.jit function; its 'kind' is {kind!r}")
     values, options = _bind(entry, launch)
     # `triton.compile` drops an unknown option without a word.
     for name in options.keys() - (known := _options(target.arch, target.warp_size)):
         raise InputError(
             f"the launch {launch.name!r}: {target.arch} has no option {name!r}; {suggest(name, known)}"
+        )
+    described = any(isinstance(value, TensorDescriptorArg) for value in values.values())
+    if described and launch.source.gluon and (target.vendor == "amd" or int(target.arch[3:]) < 90):
+        raise InputError(
+            f"the launch {launch.name!r}: Gluon's tensor descriptors need sm_90 or later, not {target.arch}; "
+            "list the pack's 'arch'"
         )
     small_pointers = target.vendor == "amd" and knobs.amd.use_buffer_ops
     params = [_param(param, values[param.name], launch, small_pointers) for param in entry.params]
@@ -160,7 +170,13 @@ def _param(param: Any, value: Any, launch: Launch, small_pointers: bool) -> list
             raise InputError(
                 f"the launch {launch.name!r}: a tensor descriptor cannot hold {dtype}; declare it as u8"
             )
-        return [f"tensordesc<{_ELEMENTS.get(dtype, dtype)}{list(value.block)}>", []]
+        element = _ELEMENTS.get(dtype, dtype)
+        layout = f",{gluon.descriptor_layout(value.block, element)!r}" if launch.source.gluon else ""
+        return [f"tensordesc<{element}{list(value.block)}{layout}>", []]
+    if gluon.is_gluon_object(value):  # a layout, which a heuristic has made
+        from kernelpick.jit.triton_backend.arguments import encode  # it imports torch
+
+        return [CONSTEXPR, encode(value)]
     if param.is_constexpr or param.name in launch.constants or not isinstance(value, int | float):
         if not (value is None or isinstance(value, int | float | str | tuple)):
             raise InputError(f"the launch {launch.name!r}: {param.name} cannot be a {type(value).__name__}")

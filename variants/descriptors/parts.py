@@ -32,7 +32,7 @@ from kernelpick.variants.template import TEMPLATE, Source, Template, resolve_spa
 NAMESPACES = ("kernel", "problem", "device", "compiler", "compiled")
 # Of the calls that take a problem.
 KEYWORDS = ("target", "variant", "knobs", "ranker", "workspace", "max_workspace", "batch_invariant")
-COMPILED_KINDS = ("triton", "flydsl")
+COMPILED_KINDS = ("triton", "gluon", "flydsl")
 # LLVM's generic targets, which a descriptor's `arch` may name.
 _GENERIC = {
     "gfx9-generic": "gfx900 gfx902 gfx904 gfx906 gfx909 gfx90c",
@@ -150,7 +150,10 @@ def _source(folder: Folder, ukd: Ukd, data: dict[str, Any], place: Place) -> Sou
     if kind in COMPILED_KINDS or not isinstance(kind, str):
         entry = check(KernelSource, data, place)
         path = entry and folder.path(entry.source, place / "source")
-        return Source(entry.kind, folder.real_root, path, entry.entry) if entry and path else None
+        if not (entry and path):
+            return None
+        gluon = entry.kind == "gluon"
+        return Source("triton" if gluon else entry.kind, folder.real_root, path, entry.entry, gluon=gluon)
     from kernelpick.variants.descriptors.hipdnn.schema import SOURCES, source_schema
 
     if kind not in SOURCES:

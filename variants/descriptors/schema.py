@@ -99,9 +99,9 @@ class Kmd(Descriptor):
 
 
 class KernelSource(Part):
-    """A Triton or FlyDSL function in a file."""
+    """A Triton, Gluon or FlyDSL function in a file."""
 
-    kind: Literal["triton", "flydsl"]
+    kind: Literal["triton", "gluon", "flydsl"]
     source: Text
     entry: Name
 

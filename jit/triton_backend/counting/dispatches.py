@@ -41,7 +41,7 @@ class DispatchCounter:
         self._launches = [
             _Launch(dispatch, dispatch.launches[place], source, context, catalog, np.array(own))
             for (dispatch, place, source), own in rows.items()
-            if own and source.kind == "triton"
+            if own and source.language == "triton"
         ]
 
     def __call__(self, problem: Problem) -> list[Launched]:

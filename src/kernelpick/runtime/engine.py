@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from kernelpick import settings
 from kernelpick.forks import Lock
+from kernelpick.heuristics.pick.rules import for_interpreter
 from kernelpick.heuristics.pick.selector import Explanation, PickOptions, Reorder
 from kernelpick.jit.device import Device, current_device, device_of
 from kernelpick.jit.tensors import arrange, describe, layouts_of
@@ -224,6 +225,7 @@ class Engine:
 
     def _resolve(self, shape: NewShape, options: PickOptions, tensors: Sequence[Any]) -> Plan:
         problem, resolver, device = shape.case
+        options = for_interpreter(self._spec, options) if device.interpreted else options
 
         def load(variant: Variant, _: object) -> Plan:
             if (plan := shape.plan(variant)) is None:
@@ -244,6 +246,7 @@ class Engine:
     def _plan(self, problem: Problem, device: Device, options: PickOptions) -> Plan:
         resolver, _, options = self._case(problem, device.target, options)
         record_call(self._spec, problem, options)
+        options = for_interpreter(self._spec, options) if device.interpreted else options
 
         def load(variant: Variant, _: object) -> Plan:
             return load_program(self._spec, resolver.lower(variant, problem), device)

@@ -14,7 +14,7 @@ from kernelpick.variants.errors import InputError, suggest
 from kernelpick.variants.template import Source
 
 _MOST_HOPS = 20  # from a name to what it stands for
-_DECORATOR = {"triton": "@triton.jit", "flydsl": "@flyc.jit"}
+_DECORATOR = {"triton": "@triton.jit", "gluon": "@gluon.jit", "flydsl": "@flyc.jit"}
 
 
 class KernelParameters(NamedTuple):
@@ -177,24 +177,24 @@ def _bound(statement: ast.stmt) -> list[str]:
 
 
 def _is_ours(module: _Module, decorator: ast.expr) -> bool:
-    return module.origin(decorator).partition(".")[0] in _DECORATOR
+    return module.origin(decorator).partition(".")[0] in ("triton", "flydsl")
 
 
 def _kernel(function: _Function, source: Source) -> KernelParameters:
     filled, opaque, jitted = set(), False, False
     for module, decorator in function.decorators:
         dotted = module.origin(decorator).split(".") if _is_ours(module, decorator) else [""]
-        library, name = dotted[0], dotted[-1]
+        library, name = "gluon" if "gluon" in dotted else dotted[0], dotted[-1]
         if name == "heuristics" and (keys := _keys(module, decorator)) is not None:
             filled |= keys
-        elif name == "jit" and library != source.kind:
+        elif name == "jit" and library != source.language:
             raise InputError(f"{source.entry} is a {_DECORATOR[library]} function; its 'kind' is {library!r}")
         elif name == "jit":
             jitted = True
         elif name not in ("autotune", "kernel"):
             opaque = True
     if not (jitted or opaque):
-        raise InputError(f"{source.entry} must be a {_DECORATOR[source.kind]} function")
+        raise InputError(f"{source.entry} must be a {_DECORATOR[source.language]} function")
     args = function.node.args
     positional = [*args.posonlyargs, *args.args]
     defaults = [*[None] * (len(positional) - len(args.defaults)), *args.defaults, *args.kw_defaults]
