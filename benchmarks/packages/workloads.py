@@ -157,6 +157,58 @@ def pooling(t, b, n):
     train(find("fla.ops.utils.pooling:mean_pooling"), t.normal(b, n, 8, 128), 64)
 
 
+@fla(**SEQUENCES)
+def token_shift(t, b, n):
+    train(find("fla.modules.token_shift:token_shift"), t.normal(b, n, 1024))
+
+
+@fla(m=ROWS)
+def row_norm(t, m):
+    for width in (256, 2048):
+        train(find("fla.modules.norm.layernorm:layer_norm"), t.normal(m, width), *heads(t, 2, width))
+
+
+def add_sequence_op(path: str, inputs: str, head: int = 64, *, backward: bool = True) -> None:
+    """Each letter is an input, as in `make`."""
+
+    def host(t, b, n):
+        rows = b, n, 512 // head
+        make = {
+            "x": lambda: t.normal(*rows, head, scale=0.3),
+            "u": lambda: normalize(t.normal(*rows, head), dim=-1),
+            "D": lambda: decay(t, *rows, head),
+            "S": lambda: t.normal(*rows, head).sigmoid() / 2,
+            "d": lambda: decay(t, *rows).float(),
+            "s": lambda: t.normal(*rows).sigmoid() / 2,
+            "w": lambda: t.uniform(rows[2], head, low=0.25, high=1.0, dtype=t.dtype),
+            "e": lambda: t.normal(*rows, 1).sigmoid() / 100,
+        }
+        function, tensors = find(f"fla.ops.{path}"), [make[letter]() for letter in inputs]
+        train(function, *tensors) if backward else function(*tensors)
+
+    host.__name__ = path.partition(":")[2]
+    fla(b=FEW, n=Size(256, 512 if "recurrent" in path else 4096, step=64))(host)
+
+
+add_sequence_op("simple_gla:chunk_simple_gla", "xxxd", 128, backward=False)
+add_sequence_op("rwkv6:chunk_rwkv6", "xxxDw")
+add_sequence_op("kda:chunk_kda", "uuxDs", 128)
+add_sequence_op("gated_delta_rule:chunk_gated_delta_rule", "uuxds", 128, backward=False)
+add_sequence_op("simple_gla:parallel_simple_gla", "xxxd")
+add_sequence_op("rwkv6:fused_recurrent_rwkv6", "xxxDw")
+add_sequence_op("gsa:chunk_gsa", "xxxSD")
+add_sequence_op("simple_gla:fused_chunk_simple_gla", "xxxd")
+add_sequence_op("comba:chunk_comba", "uuxuds", backward=False)
+add_sequence_op("gla:fused_recurrent_gla", "xxxD")
+add_sequence_op("stickbreaking_attn:parallel_stickbreaking_attn", "xxx")
+add_sequence_op("ttt:chunk_ttt_linear", "uuxwwe")
+add_sequence_op("generalized_delta_rule:chunk_iplr_delta_rule", "uuxuS", backward=False)
+add_sequence_op("mesa_net:chunk_mesa_net", "uuxdsw")
+add_sequence_op("gated_oja_rule:chunk_gated_oja_rule", "uxuDs")
+add_sequence_op("wall_attn:parallel_wall_attn", "xxxD")
+add_sequence_op("rwkv7:chunk_rwkv7", "xDuxuS")
+add_sequence_op("abc:chunk_abc", "xxxx")
+
 liger = workloads_of("liger_kernel")
 
 
@@ -373,6 +425,33 @@ def kron(t, m, n):
 @gems(b=(2, 3, 4), d=Size(16, 32), side=Size(16, 48))
 def conv3d(t, b, d, side):
     gem("conv3d")(t.normal(b, 32, d, side, side), t.normal(32, 32, 3, 3, 3, scale=0.05), None, 1, 1)
+
+
+@gems(**MATRIX)
+def row_reductions(t, m, n):
+    x = t.normal(m, n)
+    gem("amax")(x, [1])
+    gem("argmin")(x, 1)
+    gem("std")(x, [1])
+    gem("prod_dim")(x.sign(), 1)
+    gem("any_dim")(x > 3, 1)
+    gem("count_nonzero")(x, 1)
+
+
+@gems(**MATRIX)
+def addmv(t, m, n):
+    gem("addmv")(t.normal(m), t.normal(m, n), t.normal(n))
+
+
+@gems(b=FEW, m=Size(128, 2048, step=128), n=Size(128, 2048, step=128), k=Size(64, 2048, step=64))
+def baddbmm(t, b, m, n, k):
+    gem("baddbmm")(t.normal(b, m, n), t.normal(b, m, k), t.normal(b, k, n))
+
+
+@gems(m=ROWS, n=Size(4224, 16384, step=128))
+def long_rows(t, m, n):
+    gem("rms_norm")(t.normal(m, n), [n], t.normal(n))
+    gem("log_softmax")(t.normal(m, n), 1)
 
 
 torchao = workloads_of("torchao")
