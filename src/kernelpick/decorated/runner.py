@@ -225,7 +225,7 @@ class Runner:
             choice, compiled = resolver.first_that_works(problem, decision, launch)
         finally:  # also after a miss in a bundle, which asks for this record
             self._record(call, space, options, source, choice)
-        if source == "measured":
+        if decision.timed:  # a bundle has winners without their times
             times = {space.choice(variant).config: time for variant, time in decision.timed.items()}
             report(self._autotuner, entry, times, trials.seconds)
             if trials.seconds is not None and settings.may_compile() and not settings.tuning():
