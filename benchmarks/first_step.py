@@ -41,7 +41,7 @@ PARTS = {
     "set-up": (Runner, "_first"),
     "ranking": (KernelResolver, "resolve"),
     "copies": (KernelTrials, "measure"),
-    "cache keys": (KernelTrials, "_task"),  # with Triton's hash of its own library, which the floor pays too
+    "cache keys": (KernelTrials, "_tasks"),  # with Triton's hash of its own library, which the floor pays too
     "forks": (Forked, "__init__"),
     "compiles": (KernelTrials, "_time"),  # the wait for them
     "C launchers": (triton.runtime.build, "_build"),

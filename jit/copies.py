@@ -1,7 +1,7 @@
 """Copies of a call's arguments, on which kernels can be timed without touching the caller's tensors."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,24 +23,35 @@ def copy_arguments(arguments: Any, device: torch.device) -> Any:
         copies[address] = storage.clone()  # type: ignore[no-untyped-call]
         if storage.nbytes() and (copies[address].data_ptr() - address) % POINTER_ALIGNMENT:
             raise NotCopyableError("a tensor's storage is not aligned as torch's own are")
-    return _on(copies, arguments)
+
+    def on_copy(tensor: torch.Tensor) -> torch.Tensor:
+        storage = copies[tensor.untyped_storage().data_ptr()]
+        return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    return map_tensors(on_copy, arguments)
 
 
-def _on(copies: dict[int, torch.UntypedStorage], value: Any) -> Any:
-    """`value`, with its tensors on these copies of their storages."""
+def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Nested arguments, with each tensor replaced."""
     if isinstance(value, torch.Tensor):
-        storage = copies[value.untyped_storage().data_ptr()]
-        return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
+        return change(value)
     if isinstance(value, dict):
-        return {name: _on(copies, item) for name, item in value.items()}
+        return {name: map_tensors(change, item) for name, item in value.items()}
     if isinstance(value, tuple | list):
-        items = (_on(copies, item) for item in value)
+        items = [map_tensors(change, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if _wraps_tensor(value):
         wrapper = copy.copy(value)
-        vars(wrapper).update(_on(copies, vars(value)))
+        vars(wrapper).update(map_tensors(change, vars(value)))
         return wrapper
     return value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """In the order in which `map_tensors` meets them."""
+    found: list[torch.Tensor] = []
+    map_tensors(found.append, value)
+    return found
 
 
 def bytes_to_copy(arguments: Any, device: torch.device) -> int:

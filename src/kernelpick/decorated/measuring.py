@@ -52,10 +52,7 @@ class KernelTrials(Trials):
 
     def measure(self, variants: Sequence[Variant]) -> Measured | None:
         with suppress(Exception):  # the launch words the error
-            values = self._live.values(
-                self._call.args, {**self._call.kwargs, **self._space.choice(variants[0]).kwargs}
-            )
-            self.is_empty = 0 in self._call.grid_for(values)
+            self.is_empty = self._has_no_work(variants[0])
         if self.is_empty:
             return None
         start = time.monotonic()
@@ -73,6 +70,12 @@ class KernelTrials(Trials):
                 if not torch.equal(tensor, before):
                     tensor.detach().copy_(before)
 
+    def _has_no_work(self, variant: Variant) -> bool:
+        call = self._call
+        return 0 in call.grid_for(
+            self._live.values(call.args, {**call.kwargs, **self._space.choice(variant).kwargs})
+        )
+
     def _follows_addresses(self) -> bool:
         tables = (
             getattr(each, "dtype", None) in (torch.int64, torch.uint64)
@@ -80,13 +83,13 @@ class KernelTrials(Trials):
         )
         return any(tables) and "pointer_type" in self._live.function.__code__.co_names
 
-    def _task(self, variant: Variant, copies: Any) -> Task | None:
+    def _tasks(self, variant: Variant, copies: Any) -> list[Task | None]:
         choice = self._space.choice(variant)
         if choice.config.pre_hook:  # it may set a descriptor's block
             if copies is None:
-                return None
+                return []
             choice.config.pre_hook({**copies, **choice.kwargs})
-        return self._live.task(*self._call_of(variant, copies or self._arguments), default_compiler())
+        return [self._live.task(*self._call_of(variant, copies or self._arguments), default_compiler())]
 
     def _first_launch(self, launch: Callable[[], object]) -> float | None:
         """The user's timer sees even the first launch, since it may guard what that one changes."""

@@ -54,6 +54,8 @@ class _Warm(NamedTuple):
 class Runner:
     """Launches one autotuner's kernel. Calls keep only their decisions on it, so threads may share it."""
 
+    trials = KernelTrials
+
     def __init__(
         self,
         autotuner: Any,
@@ -214,7 +216,7 @@ class Runner:
         # The key is taken first, since a config's hook may edit a descriptor among the arguments.
         key, space = self._key(call, resolver.reads_sizes), resolver.space
         capturing, source, choice = is_capturing(self.live.interpreted), None, None
-        trials = KernelTrials(self._autotuner, self.live, space, call, device)
+        trials = self.trials(self._autotuner, self.live, space, call, device)
 
         def launch(variant: Variant, _: object) -> tuple[Choice, Any]:
             return space.choice(variant), self.launch(call, space.choice(variant), warmup)

@@ -109,14 +109,32 @@ class Trials:
         self, variants: Mapping[int, Variant], copies: Any, patient: bool
     ) -> Generator[tuple[int, CompileError | None], None, None]:
         """Each place as soon as it can be launched, or with the reason why it must not be."""
-        tasks: dict[int, Task | None] = dict.fromkeys(variants)
+        needs: dict[int, list[Task | None]] = {place: [None] for place in variants}
         for place in variants if settings.may_compile() and not self._device.interpreted else ():
             try:
-                tasks[place] = self._task(variants[place], copies)
+                needs[place] = self._tasks(variants[place], copies) or [None]
             except Exception as error:  # the launch words it, if the fault is the call's
                 log.info("%s: %s is left for its launch to compile: %r", self._name, variants[place], error)
+        # Variants of several launches share binaries, and a large kernel is no straggler beside a small one.
+        several = any(len(each) > 1 for each in needs.values())
+        numbers: dict[object, int] = {}
+        tasks: dict[int, Task | None] = {}
+        waiting: dict[int, set[int]] = {place: set() for place in needs}
+        for place, own in needs.items():
+            for task in own:
+                number = numbers.setdefault(task.key if task and several else place, len(numbers))
+                tasks[number] = task
+                waiting[place].add(number)
         timeout, quiet = settings.compile_timeout(), settings.quiet()
-        yield from compile_all(self._name, tasks, timeout, patient=patient, quiet=quiet)
+        with closing(
+            compile_all(self._name, tasks, timeout, patient=patient or several, quiet=quiet)
+        ) as done:
+            for number, lost in done:
+                for place in [place for place, left in waiting.items() if number in left]:
+                    waiting[place].remove(number)
+                    if lost or not waiting[place]:
+                        del waiting[place]
+                        yield place, lost
         default_compiler().close_spare_workers()
 
     def _report(self, variant: Variant, lost: CompileError) -> None:
@@ -170,8 +188,8 @@ class Trials:
     def _copies_to_vote_on(self) -> Any:
         return copy_arguments(self._arguments, self._device.handle)
 
-    def _task(self, variant: Variant, copies: Any) -> Task | None:
-        """What its launch needs compiled. A process that only helps to compile has no copies."""
+    def _tasks(self, variant: Variant, copies: Any) -> list[Task | None]:
+        """What its launches need compiled. A process that only helps to compile has no copies."""
         raise NotImplementedError
 
     def _launch(self, variant: Variant, copies: Any) -> None:
@@ -210,9 +228,9 @@ class PlanTrials(Trials):
                 )
         return super().measure(variants)
 
-    def _task(self, variant: Variant, copies: Any) -> Task | None:
+    def _tasks(self, variant: Variant, copies: Any) -> list[Task | None]:
         program = self._program_of(variant)
-        return default_compiler().task([step.request for step in program.steps], program.target)
+        return [default_compiler().task([step.request for step in program.steps], program.target)]
 
     def _launch(self, variant: Variant, copies: Any) -> None:
         self._plan_of(variant)(*copies.values())
