@@ -8,11 +8,13 @@ import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import triton
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton.language import target_info
 
 from kernelpick.jit.backend import Binary, Request, as_tuples
 from kernelpick.jit.triton_backend.gluon import source_type
@@ -57,14 +59,14 @@ def _release() -> str:
 
 def compile(request: Request) -> Binary:
     function, signature, constants, attributes, options = _unpack(request)
+    target = gpu_target(request.arch, request.warp_size)
+    # A kernel may choose its layouts by `target_info`, which would describe this machine.
+    target_info.driver = SimpleNamespace(active=SimpleNamespace(get_current_target=lambda: target))
     # Triton's own cache is keyed more loosely than ours and has no checksums, so it gets an empty folder.
     with tempfile.TemporaryDirectory() as scratch, knobs.cache.scope():
         knobs.cache.dir, knobs.cache.manager_class = scratch, None
-        kernel = triton.compile(
-            source_type(function)(function, signature, constants, attributes),
-            target=gpu_target(request.arch, request.warp_size),
-            options=options,
-        )
+        source = source_type(function)(function, signature, constants, attributes)
+        kernel = triton.compile(source, target=target, options=options)
         amd = request.arch.startswith("gfx")
         registers, spills = _amd_usage(kernel.kernel) if amd else _nvidia_usage(kernel.kernel, Path(scratch))
     metadata = kernel.metadata

@@ -19,7 +19,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelpick.jit.backend import Binary, CompileError, Request, as_tuples
 from kernelpick.jit.tensors import torch_dtype
-from kernelpick.jit.triton_backend.gluon import NO_INTERPRETER
+from kernelpick.jit.triton_backend.gluon import NO_INTERPRETER, is_gluon
 from kernelpick.jit.triton_backend.specialise import entry_of
 from kernelpick.variants.dispatch import TensorDescriptorArg
 from kernelpick.variants.dtypes import AS_BYTES, dtype_name
@@ -104,7 +104,7 @@ def compiled_kernel(binary: Binary, source: Any = None) -> Any:
 
 
 def interpret(request: Request) -> _Interpreted:
-    if request.source.gluon:
+    if is_gluon(entry_of(request.source).kernel):
         raise CompileError(f"{request.source.entry} {NO_INTERPRETER}")
     if any(
         kind.startswith(("*bf16", "*kbf16", "tensordesc<bf16"))

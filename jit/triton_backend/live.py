@@ -25,6 +25,7 @@ from kernelpick.jit.fingerprint import fingerprint
 from kernelpick.jit.parallel import Task
 from kernelpick.jit.triton_backend.ahead import task_for
 from kernelpick.jit.triton_backend.counting.counter import GroupCounter, WorkCounter
+from kernelpick.jit.triton_backend.gluon import is_gluon
 from kernelpick.jit.triton_backend.launch import shortcut
 from kernelpick.jit.triton_backend.requests import request_for
 from kernelpick.jit.triton_backend.user_kernels import heuristics_of, layers
@@ -59,8 +60,11 @@ class LiveKernel:
         self.interpreted = type(inner).__name__ == "InterpretedFunction"
         if not (self.interpreted or isinstance(inner, JITFunction)):
             raise TypeError(f"it wraps a {type(inner).__name__}, not a triton.jit function")
-        self.function = inner.fn
+        self.function, self.gluon = inner.fn, is_gluon(inner)
         self._jit = JITFunction(inner.fn, **inner.kwargs) if self.interpreted else inner
+        self.interpreted |= (
+            self.gluon and knobs.runtime.interpret
+        )  # so that its call is recorded, and refused
         self.names: Sequence[str] = self._jit.arg_names
         kinds = [each.kind for each in self._jit.signature.parameters.values()]
         self.star = kinds.index(Parameter.VAR_POSITIONAL) if Parameter.VAR_POSITIONAL in kinds else None

@@ -79,3 +79,7 @@ def test_a_first_call_compiles_in_forks_and_a_crash_or_a_hang_costs_one_config(w
 def test_a_timer_that_wraps_tritons_wraps_ours_and_sees_every_trial(worker, distributed, calls):
     seen = worker.call("first_calls:wrapped_timer", distributed, timeout=200)
     assert seen == (512, pytest.approx(2 * 0.068), calls, 1)
+
+
+def test_a_first_call_compiles_and_times_a_gluon_template(worker):
+    assert worker.call("gluon_templates:first_calls", timeout=200) == (256, 2, 1)

@@ -22,6 +22,7 @@ from kernelpick.jit.triton_backend.counting.symbols import (
 from kernelpick.jit.triton_backend.counting.tally import Tally
 from kernelpick.jit.triton_backend.counting.tiles import Graph, Tile, is_number
 from kernelpick.jit.triton_backend.counting.walk import Walk
+from kernelpick.jit.triton_backend.gluon import is_gluon
 from kernelpick.variants.counts import Array, Counts, Launched, Sizes, UnreadableError
 from kernelpick.variants.dtypes import dtype_name
 
@@ -56,6 +57,8 @@ class WorkCounter:
 
     def count(self, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any) -> tuple[Counts, Sizes]:
         """With no grid, arguments may be left out too, and likely ones are taken. Raises UnreadableError."""
+        if is_gluon(self._jit):
+            raise UnreadableError(f"{self._jit.fn.__name__}: the general model does not read Gluon")
         what = "the grid, heuristics or hooks"
         try:
             with np.errstate(all="ignore"):

@@ -23,7 +23,7 @@ KnobOption = Annotated[
     list[str] | None, typer.Option(help="Field values to keep, such as split_k=1, or pack=NAME.")
 ]
 BackendOption = Annotated[
-    str | None, typer.Option(help="Use only this back end's variants: triton or flydsl.")
+    str | None, typer.Option(help="Use only this back end's variants: triton, gluon or flydsl.")
 ]
 CallsOption = Annotated[
     list[Path] | None, typer.Option(metavar="DIR", help="A folder that KERNELPICK_RECORD filled.")

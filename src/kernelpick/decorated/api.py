@@ -209,4 +209,6 @@ def _live(fn: Any) -> Live:
     try:
         return live_of(fn)
     except TypeError as error:
-        raise InputError(f"put kernelpick's decorator above @triton.jit or @flyc.jit: {error}") from None
+        raise InputError(
+            f"put kernelpick's decorator above @triton.jit, @gluon.jit or @flyc.jit: {error}"
+        ) from None

@@ -22,6 +22,7 @@ from kernelpick.heuristics.pick.selector import PickOptions
 from kernelpick.jit.device import Device, current_device, device_of
 from kernelpick.jit.triton_backend.arguments import encode_all
 from kernelpick.jit.triton_backend.autotuner import cache_key, prune, prunes, report, state_of
+from kernelpick.jit.triton_backend.gluon import NO_INTERPRETER
 from kernelpick.jit.triton_backend.live import Bind, Direct
 from kernelpick.jit.triton_backend.user_kernels import stop_if_reading_a_script
 from kernelpick.runtime.calls import options_to_record, show_if_asked
@@ -222,6 +223,8 @@ class Runner:
             return space.choice(variant), self.launch(call, space.choice(variant), warmup)
 
         try:
+            if device.interpreted and getattr(self.live, "gluon", False):
+                raise InputError(f"{space.spec.name} {NO_INTERPRETER}")
             decision = resolver.resolve(problem, options, None if capturing else trials)
             source = decision.source
             choice, compiled = resolver.first_that_works(problem, decision, launch)

@@ -252,7 +252,8 @@ def _write(
         "constants": constants,
         "options": {name: each for name, each in options.items() if name not in params},
     }
-    source = {"kind": template.sources[None].kind, "source": "kernels.py", "entry": template.name}
+    kind = "gluon" if getattr(kernel.runner.live, "gluon", False) else template.sources[None].kind
+    source = {"kind": kind, "source": "kernels.py", "entry": template.name}
     ukd = {"kernel_source": source, **_space(template), "provenance": {"kernel": spec.name}}
     ued = {
         "metadata": write("fields.kmd.json", "fields", {"fields": fields}),
