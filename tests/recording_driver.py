@@ -153,9 +153,11 @@ def threads_read_their_own_configs():
         return list(pool.map(launch, range(16)))
 
 
-def serve_script(file):
+def serve_script(file, measured):
     """How many of a recorded script's launches are served, and the error of one that was not recorded."""
     driver, script = install(), import_module(Path(file), "script")
+    if measured:
+        del os.environ["KERNELPICK_MODE"]
     kp.patch_triton()
     x, out = torch.ones(8, 96), torch.ones(8, 96)
     script.clear[(1,)](out)

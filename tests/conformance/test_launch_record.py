@@ -1,6 +1,7 @@
 """From a program's recorded calls to binaries, with no GPU, and from a bundle back to a live launch."""
 
 import json
+import shutil
 import sys
 
 import pytest
@@ -68,8 +69,8 @@ def recorded(tmp_path_factory):
     return folder
 
 
-def command(recorded, name, *more):
-    words = [name, *more, "--calls", recorded / "calls", "--target", "gfx942", "--json"]
+def command(recorded, name, *more, calls=None):
+    words = [name, *more, "--calls", calls or recorded / "calls", "--target", "gfx942", "--json"]
     done = run_python("-m", "kernelpick", *words, env=without_gpu())
     assert ("not the code" in done.err, (recorded / "script.py.results").read_text()) == (False, "kept")
     return done.json
@@ -93,14 +94,22 @@ def test_compile_writes_each_calls_code_object(recorded, tmp_path):
     ] * 2
 
 
-def test_a_live_launch_is_served_from_the_bundle_and_compiles_nothing(recorded, tmp_path):
-    assert command(recorded, "bundle", "-o", tmp_path / "bundle")["binaries"] == 2 * 2 + 1
+@pytest.mark.parametrize("measured", [False, True])
+def test_a_live_launch_is_served_from_the_bundle_and_compiles_nothing(recorded, tmp_path, measured):
+    calls = shutil.copytree(recorded / "calls", tmp_path / "calls")
+    if measured:  # on the target, so that the bundle holds winners in place of leaders
+        lines = [*map(json.loads, (file := calls / "script-apply.calls").read_text().splitlines())]
+        for line in lines:
+            line["launched"] |= {"device": "recorder", "arch": "gfx942"}
+        file.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    built = command(recorded, "bundle", "-o", tmp_path / "bundle", calls=calls)
+    assert built["binaries"] == (2 if measured else 2 * 2) + 1
     settings = {"KERNELPICK_BUNDLE": "bundle", "KERNELPICK_CACHE_DIR": "ours", "TRITON_CACHE_DIR": "theirs"}
     env = {name: str(tmp_path / folder) for name, folder in settings.items()}
     worker = Worker(env | {"TRITON_INTERPRET": "0", "KERNELPICK_NO_COMPILE": "1"})
     try:
         launches, miss = worker.call(
-            "recording_driver:serve_script", str(recorded / "script.py"), timeout=200
+            "recording_driver:serve_script", str(recorded / "script.py"), measured, timeout=200
         )
     finally:
         worker.close()
