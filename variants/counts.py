@@ -40,6 +40,7 @@ class Access(NamedTuple):
     itemsize: float
     vector: PerConfig  # elements that the compiler may move in one instruction
     run: PerConfig  # elements that are neighbours in memory
+    rows: PerConfig  # that neighbouring threads lie across, where they do not lie along a run
     distinct: PerConfig  # the share of the elements that have an address of their own
     scattered: bool  # its addresses are not constant offsets from one another
     bulk: bool  # through a tensor descriptor

@@ -20,6 +20,7 @@ SPECIAL_LANES = 16  # of a compute unit
 MOST_PROGRAMS = 32  # on one compute unit
 RESERVED_SHARED, MOST_SCRATCH = 1024, 32768  # bytes for each program
 SHUFFLE_CYCLES, BARRIER_CYCLES, REQUEST_CYCLES = 25, 30, 60
+NARROW_ATOMIC_COST = 8  # less than a word is updated by a loop that compares and swaps
 AMD_REQUEST_CYCLES, AMD_SPILL_COST = 40, 6  # of a wave, however few bytes it asks for; beside NVIDIA's
 
 
@@ -164,6 +165,7 @@ class Demands:
         self._issue(access.block, 8 if by_hardware else requests * (4 if access.kind == "atomic" else 2))
         repeats = np.clip(self.threads / access.elements, 1, self.warps) if access.kind == "load" else 1
         least = requests * self.warps * (AMD_REQUEST_CYCLES if self._amd else 1)
+        least = np.maximum(least, requests * self.warps * np.minimum(access.rows, self._target.warp_size))
         self.cycles["cache"][access.block] += np.maximum(useful / np.minimum(run, LINE) * repeats, least)
         if block.loop and access.scattered:
             self._addresses[block.loop] += 2 * requests * block.compiled
@@ -172,6 +174,7 @@ class Demands:
         elif access.kind == "atomic":
             self.cycles["fences"][access.block] += requests * LOAD_CYCLES
             self.cycles["loads"][access.block] += access.waits * LOAD_CYCLES
+            useful = useful * np.where(vector * access.itemsize < 4, NARROW_ATOMIC_COST, 1)
         return Moved(
             useful,
             useful * np.maximum(SECTOR / run, 1),

@@ -118,6 +118,20 @@ def test_an_access_is_as_wide_as_its_stride_and_mask_allow(n, step, vector, run)
     assert (counts.accesses[0].vector, counts.accesses[0].run) == (vector, run)
 
 
+@triton.jit
+def every_other(x, out, stride, ROWS: tl.constexpr):
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, 32)[None, :]
+    tl.store(out + rows * stride + columns, tl.load(x + rows * stride + 2 * columns))
+
+
+def test_threads_lie_across_the_rows_where_the_compiler_puts_them_so():
+    args = meta(32, 64), meta(32, 64), 64
+    counts, _ = count(every_other, [{"ROWS": 32}], *args)
+    binary = default_compiler().get(LiveKernel(every_other).request(args, {"ROWS": 32}, H100), H100).binary
+    across = 32 if json.loads(binary.loader)["metadata"]["shared"] else 1  # to turn the tile for its store
+    assert [float(each.rows) for each in counts.accesses] == [across, 1]
+
+
 def test_a_mask_keeps_only_part_of_a_large_tile():
     _, sizes = count(strided, BLOCKS, meta(96), meta(96), 96, 1)
     assert sizes.fill.tolist() == [[0.75, 0.375]] * 2

@@ -6,6 +6,7 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
+import triton
 import triton.language as tl
 
 from kernelpick.jit.triton_backend.counting import symbols
@@ -14,6 +15,8 @@ from kernelpick.jit.triton_backend.counting.tiles import IRREGULAR, Axis, Graph,
 
 SECTOR = 32  # bytes that memory moves at the least
 FAR = 64  # elements; a step of this or more reaches another line of the cache
+# Where it knows of no contiguous axis, Triton 3.6 lays threads along the first, and later ones along the last.
+FIRST_AXIS_FIRST = triton.__version__.startswith("3.6")
 
 # Instructions for each element, beside one of the special function unit
 _SPECIAL = {
@@ -428,7 +431,12 @@ class Language:
                 mask = graph.binary("and_", mask, inside) if mask else inside
         result = self._access(kind, pointer, mask, values)
         if bulk:
-            result.details |= {"bulk": True, "addresses": 0, "vector": ALIGNMENT / result.itemsize}
+            result.details |= {
+                "bulk": True,
+                "addresses": 0,
+                "rows": 1.0,
+                "vector": ALIGNMENT / result.itemsize,
+            }
             starts = [each for each in offsets if isinstance(each, Tile)]
             result.inputs = [*result.inputs[-len(values) :] * len(values), *starts]
         return result
@@ -460,14 +468,20 @@ class Language:
                 fastest, vector = place, graph.fixed_by_parts(reduce(graph.least, most))
                 run = self._near(graph.least(axis.run, size), 2 * FAR)
                 # Rows that follow one another in memory make one run.
-                rows = (
+                following = (
                     np.where(steps[other] == size, shape[other], 1)
                     for other in range(len(shape))
                     if other != place
                 )
-                run = run * reduce(symbols.most, rows, 1)
+                run = run * reduce(symbols.most, following, 1)
             elif np.all(run == 1):
                 run = np.maximum(run, SECTOR / result.itemsize / np.maximum(steps[place], 1))
+        rows = 1.0
+        if FIRST_AXIS_FIRST and len(shape) > 1:
+            known = axes[fastest].known if is_exactly(axes[fastest].step, 1) else 1
+            unknown = np.equal(graph.fixed_by_parts(graph.least(known, 2)), 1)
+            apart = (np.where(step > 1, size, 1) for step, size in zip(steps[:-1], shape, strict=False))
+            rows = np.where(unknown, reduce(np.multiply, apart), 1.0)
         limits = [
             (each.limit, size)
             for each, size in zip(masks, shape, strict=True)
@@ -478,7 +492,7 @@ class Language:
         result.details["fill"] = reduce(
             graph.multiply, (graph.apply(_fill, graph.at_first(limit), size) for limit, size in limits), 1
         )
-        result.details["limits"] = limits
+        result.details |= {"limits": limits, "rows": rows}
         result.details["scattered"] = any(
             each.step is None or getattr(each.step, "runtime", False) for each in axes
         )

@@ -213,7 +213,9 @@ class Tally:
                 [*self.tensors].index(tile.tensor),
                 self._elements(tile),
                 tile.itemsize,
-                **{name: details[name] for name in ("vector", "run", "distinct", "scattered", "bulk")},
+                **{
+                    name: details[name] for name in ("vector", "run", "rows", "distinct", "scattered", "bulk")
+                },
                 indirect=bool(behind),
                 waits=waits,
                 feeds=feeds,
