@@ -15,7 +15,7 @@ from kernelpick.jit.triton_backend.counting.tiles import IRREGULAR, Axis, Graph,
 
 SECTOR = 32  # bytes that memory moves at the least
 FAR = 64  # elements; a step of this or more reaches another line of the cache
-# Where it knows of no contiguous axis, Triton 3.6 lays threads along the first, and later ones along the last.
+# Where it knows of no contiguous axis, Triton 3.6 lays threads along the first. Later ones take the last.
 FIRST_AXIS_FIRST = triton.__version__.startswith("3.6")
 
 # Instructions for each element, beside one of the special function unit
