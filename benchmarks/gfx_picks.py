@@ -97,7 +97,8 @@ def check(name: str, backend: str, arch: str, problem: Problem) -> Outcome | Non
 def survey(name: str, backend: str, arch: str, count: int) -> list[Outcome]:
     """The first `count` admitted problems of each of the engine's lists."""
     outcomes: list[Outcome] = []
-    for file in sorted(DATA.glob(f"{name}*_unseen.csv")):
+    longer = tuple(each for each in registry.shipped() if each.startswith(f"{name}_"))
+    for file in sorted(each for each in DATA.glob(f"{name}*_unseen.csv") if not each.name.startswith(longer)):
         problems = read_problems(file, registry.engine(name)._spec.signature)
         checked = (check(name, backend, arch, problem) for problem in problems)
         outcomes += itertools.islice(filter(None, checked), count)
