@@ -39,7 +39,7 @@ from kernelpick.variants.target import Target
 from kernelpick.variants.template import Variant
 
 TUNED = 256  # of a template's leaders
-LEADERS = 8  # that a first call times; twice as many where the general model has to guess
+LEADERS = 12  # that a first call times; twice as many where the general model has to guess
 SHARE = 20  # one key and set of shapes gets at most this fraction of the problems that `tune` times
 MOST_KEYS = 4096  # whose times are kept in memory
 _TIMED = "timed"  # the entry that says a key has times, which is quicker to look for than they are
