@@ -34,6 +34,7 @@ class Frontend(NamedTuple):
     rewritten: Callable[[FunctionType, CodeType], CodeType] = lambda _, code: (
         code
     )  # the bytecode that it runs
+    read: Callable[[Any], Any] = lambda value: value  # what counts of a global that a function reads
 
 
 class _Walk(NamedTuple):
@@ -46,9 +47,9 @@ def fingerprint(kernel: Any, frontend: Frontend | None = None) -> str:
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
-def draws_random(kernel: Any) -> bool:
+def draws_random(kernel: Any, frontend: Frontend | None = None) -> bool:
     """Whether a Triton kernel or one of its helpers uses `tl.rand` or its relatives."""
-    return any(map(_RANDOM.search, _describe(kernel, _Walk({}, Frontend()))))
+    return any(map(_RANDOM.search, _describe(kernel, _Walk({}, frontend or Frontend()))))
 
 
 def _describe(value: Any, walk: _Walk) -> Iterator[str]:
@@ -176,7 +177,7 @@ def _describe_function(function: FunctionType, source: str | None, walk: _Walk) 
         value = reduce(_attribute, attributes, value)
         if value is not _ABSENT:
             yield root
-            yield from _describe(value, walk)
+            yield from _describe(walk.frontend.read(value), walk)
 
 
 def _closure(function: FunctionType) -> dict[str, Any]:

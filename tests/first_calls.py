@@ -16,7 +16,7 @@ import triton.language as tl
 from triton import knobs
 
 import kernelpick as kp
-from kernelpick.decorated import runner
+from kernelpick.decorated import function, runner
 from kernelpick.jit import parallel
 from kernelpick.runtime import measuring, resolver
 
@@ -105,3 +105,40 @@ def wrapped_timer(distributed):
     assert driver.get_benchmarker() is triton.testing.do_bench
     millis = kernel.configs_timings[kernel.best_config][0]
     return kernel.best_config.kwargs["BLOCK"], millis, len(inside), len(driver.launches) - sum(inside)
+
+
+@triton.jit
+def zero(x):
+    tl.store(x, 0.0)
+
+
+@triton.jit
+def fill(x, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK != 256)
+    tl.store(x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), 1.0)
+
+
+@kp.template(key=[], enum={"BLOCK": [64, 128, 256]})
+def two_steps(x, *, BLOCK):
+    zero[(1,)](x, num_warps=1)
+    fill[(len(x) // BLOCK,)](x, BLOCK, num_warps=1)
+
+
+def function_call(folder):
+    """Of a function whose variants share their first kernel. One's second does not compile."""
+    driver, x, compiles = install(), torch.zeros(256), Path(folder, "compiles")
+    function.current_device, parallel.LOCKS = resolver.current_device, Path(folder, "locks")
+    compiles.write_text("")
+
+    def note(source):
+        with compiles.open("a") as file:
+            print(source.name, os.getpid() == PARENT, file=file)
+
+    make_ir = triton.compiler.ASTSource.make_ir
+    triton.compiler.ASTSource.make_ir = lambda source, *args: note(source) or make_ir(source, *args)
+    two_steps(x)
+    # A compile that fails in a fork is repeated by its launch, which words the error.
+    lines = sorted(line for line in compiles.read_text().splitlines() if line != "fill True")
+    assert compiles.read_text().count("True") <= 1
+    launches = sum(id(x) in launch[-1] for launch in driver.launches)
+    return {"pick": two_steps.best_config.kwargs["BLOCK"], "compiles": lines, "on_own_tensor": launches}

@@ -28,11 +28,20 @@ def scale(x, out, n, BLOCK: tl.constexpr):
     end = {end} if BLOCK == 64 else n
     tl.store(out + offsets, 2 * tl.load(x + offsets, offsets < n), offsets < end)
 """
+FUNCTION = """
+
+@kp.template(key=["n"], enum={{"BLOCK": {blocks}, "num_warps": [1]}})
+def scale(x, n, *, BLOCK, num_warps):
+    out = x.new_empty(n)
+    scale_kernel[(triton.cdiv(n, BLOCK),)](x, out, n, BLOCK, num_warps=num_warps)
+    return out
+"""
 DECORATORS = {
     "descriptors": "",
     "template": f'@kp.template(key=["n"], enum={{"BLOCK": {list(BLOCKS)}, "num_warps": [1]}})',
     "autotune": '@kp.autotune(CONFIGS, key=["n"])',
     "patched": '@triton.autotune(CONFIGS, key=["n"])',
+    "function": "",
 }
 
 
@@ -48,6 +57,8 @@ class Front:
 
     def write(self, fault):
         source = KERNEL.format(blocks=BLOCKS, decorator=DECORATORS[self.kind], end=FAULTS[fault])
+        if self.kind == "function":
+            source = source.replace("def scale(", "def scale_kernel(") + FUNCTION.format(blocks=list(BLOCKS))
         if self.is_engine:
             fields = [{"name": "BLOCK", "type": "int", "enum": list(BLOCKS)}]
             main = launch(grid={"x": "ceil_div(n, BLOCK)"}, constants={}, options={"num_warps": 1})
@@ -78,10 +89,17 @@ class Front:
         x, out = torch.rand(n, device=self.device) + 1, torch.zeros(n, device=self.device)
         if self.is_engine:
             self.kernel(x, out)
+        elif self.kind == "function":
+            out = self.kernel(x, n)
         else:
             self.kernel[lambda meta: (-(-n // meta["BLOCK"]),)](x, out, n)
         return torch.equal(out, 2 * x)
 
+    def problem(self, n):
+        """For `-p`. A function's launches can be read only if its tensors are described."""
+        return f"n={n},x_0={n},x_dtype=fp32" if self.kind == "function" else f"n={n}"
+
     def pick(self, n):
         """A patched kernel has no `pick`."""
-        return None if self.kind == "patched" else self.kernel.pick(n=n).metadata["BLOCK"]
+        given = {"x_0": n, "x_dtype": "fp32"} if self.kind == "function" else {}
+        return None if self.kind == "patched" else self.kernel.pick(n=n, **given).metadata["BLOCK"]

@@ -68,6 +68,7 @@ class LiveKernel:
         self.names: Sequence[str] = self._jit.arg_names
         kinds = [each.kind for each in self._jit.signature.parameters.values()]
         self.star = kinds.index(Parameter.VAR_POSITIONAL) if Parameter.VAR_POSITIONAL in kinds else None
+        self.constexprs = {each.name for each in self._jit.params if each.is_constexpr}
         derived = dict(heuristics_of(wrapped))
         unfilled = [each for each in self._jit.params if not (each.has_default or each.name in derived)]
         self.unfilled = [each.name for each in unfilled if each.num != self.star]  # by a default or heuristic

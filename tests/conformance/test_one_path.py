@@ -32,7 +32,7 @@ def agreed(front, cli, caplog, tmp_path, monkeypatch):
         block, source = re.findall(r"-> BLOCK=(\d+).*source: (.*)", caplog.text)[-1]
         assert front.pick(n) in (int(block), None)
         for form in ([], ["--calls", calls]):
-            said = cli("explain", front.reference, "-p", f"n={n}", *form, "--json").json
+            said = cli("explain", front.reference, "-p", front.problem(n), *form, "--json").json
             assert (said["winner"]["metadata"]["BLOCK"], said["source"]) == (int(block), source)
         return int(block), source
 
@@ -99,7 +99,8 @@ def test_imported_winners_sit_beside_a_model(front, agreed, fastest, tune, cli, 
     (file := tmp_path / "tuned.json").write_text(
         json.dumps({"M_LEQ_100": {"BLOCK": 16, "num_warps": 1, "num_stages": 3}})
     )
-    dropped = {"descriptors": ",num_warps=,num_stages=", "template": ",num_stages="}.get(front.kind, "")
+    dropped = ",num_stages=" if front.kind in ("template", "function") else ""
+    dropped = ",num_warps=,num_stages=" if front.is_engine else dropped
     options = ["--target", current_device().target.product, "--rename", f"M=n{dropped}"]
     assert cli("import", file, *options, "--install", front.reference).code == 0
     races = fastest.races

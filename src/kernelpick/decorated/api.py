@@ -1,23 +1,38 @@
 """The decorators."""
 
+import inspect
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from functools import partial, update_wrapper
+from typing import Any, cast
 from uuid import UUID
+from weakref import WeakValueDictionary
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+from torch.compiler import is_dynamo_compiling
 
 from kernelpick.decorated import inductor
+from kernelpick.decorated.call import symbols_of
+from kernelpick.decorated.function import PlainFunction
+from kernelpick.decorated.function_runner import FunctionRunner, runner_for
 from kernelpick.decorated.live import Live, kind_of, live_of
 from kernelpick.decorated.runner import Runner
 from kernelpick.decorated.space import OPTIONS, Space, check_fields
 from kernelpick.heuristics.pick.rules import PickOptions
+from kernelpick.jit.copies import tensors_in
 from kernelpick.jit.device import current_device
+from kernelpick.jit.triton_backend.dry_run import is_dry_running
 from kernelpick.jit.triton_backend.live import Autotuner
 from kernelpick.runtime.engine import target_of
 from kernelpick.variants.errors import InputError, suggest
 from kernelpick.variants.template import Variant
 
 SHOWN_CONFIGS = 16  # of a template, to whatever reads `configs`, as torch.compile does
+
+_numbers = itertools.count()
+_functions: WeakValueDictionary[str, "Function"] = WeakValueDictionary()  # a graph holds only their tokens
 
 
 class Kernel(Autotuner):  # type: ignore[misc]
@@ -28,11 +43,12 @@ class Kernel(Autotuner):  # type: ignore[misc]
     ) -> None:
         names = _live(fn).names
         for name in key:
-            if name not in names:
+            if name not in (symbols_of(names) if isinstance(fn, PlainFunction) else names):
                 raise InputError(f"the key names {name!r}, which is not a parameter; {suggest(name, names)}")
         reset, restore = options.pop("reset_to_zero", None), options.pop("restore_value", None)
-        super().__init__(fn, fn.arg_names, configs, key, reset, restore, **options)
-        self._template, self._runner = space, Runner(self, space)
+        super().__init__(fn, fn.arg_names, configs, [], reset, restore, **options)
+        self.keys = key  # Triton would refuse a size such as `x_0`
+        self._template, self._runner = space, runner_for(self, space)
         self._pinned: dict[Variant | str, Runner] = {}
         inductor.adopt(self)
 
@@ -63,13 +79,14 @@ class Kernel(Autotuner):  # type: ignore[misc]
         """
         self._runner.follow_edits()
         space, names = self._runner.space, self._runner.live.names
-        for name in problem.keys() - set(names):
+        for name in problem.keys() - space.spec.signature.symbols.keys() - {*names}:
             raise InputError(f"{space.spec.name} has no parameter {name!r}; {suggest(name, names)}")
-        if missing := [name for name in self.keys if name not in problem]:
-            raise InputError(f"a pick for {space.spec.name} needs its key: {', '.join(missing)}")
+        facts = {name: problem.pop(name) for name in [*problem] if name not in (*names, *space.spec.fields)}
         call = self._runner.call((), problem, None)
+        if missing := [name for name in self.keys if name not in {*call.named, *call.values, *facts}]:
+            raise InputError(f"a pick for {space.spec.name} needs its key: {', '.join(missing)}")
         whole = all(name in problem or name in space.spec.fields for name in self._runner.live.required)
-        named = None if whole and call.tensors else call.values
+        named = None if whole and call.tensors else call.values | facts
         try:
             case = self._runner.case(call, target_of(target), PickOptions(), partial=named)
         except KeyError as error:
@@ -83,7 +100,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
     def using(self, variant: Variant | str) -> Runner:
         """The same kernel, launching exactly this variant or raising an error."""
         if variant not in self._pinned:
-            self._pinned[variant] = Runner(self, self._template, variant)
+            self._pinned[variant] = runner_for(self, self._template, variant)
         return self._pinned[variant]
 
 
@@ -107,6 +124,80 @@ class HostKernel:
     def _launch(self, runner: Runner, /, *args: Any, **kwargs: Any) -> None:
         args, kwargs = self.fn.fn.plain(args, kwargs)
         runner.on_grid(None, *args, **kwargs)
+
+
+class Function:
+    """A template that is a plain function. It is called as before, without its fields."""
+
+    def __init__(self, kernel: Kernel, runner: Runner) -> None:
+        self.fn, self._runner, self._token = kernel, cast(FunctionRunner, runner), str(next(_numbers))
+        self.__signature__ = self._runner.function.signature
+        update_wrapper(self, self._runner.function.function, updated=())
+        _functions[self._token] = self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            _allow_in_graph()
+            return _traced_call(self._token, args, kwargs)
+        runner = self._runner
+        try:
+            bound, config = runner.warm[runner.key_of(*args, **kwargs)]
+        except (KeyError, TypeError):
+            pass
+        else:
+            runner._chosen.config = runner._latest = config
+            return bound(*args, **kwargs)
+        return self._first(args, kwargs)
+
+    @property
+    def best_config(self) -> Any:
+        return self.fn.best_config
+
+    def pick(self, /, *args: Any, target: str | None = None, **problem: Any) -> Variant:
+        """The best variant, known or predicted, for a call's arguments, or for values such as `x_0`."""
+        return self.fn.pick(target=target, **dict(zip(self.fn.arg_names, args, strict=False)), **problem)
+
+    def using(self, variant: Variant | str) -> "Function":
+        """The same function, running exactly this variant or raising an error."""
+        if variant not in (pinned := vars(self).setdefault("_pinned", {})):
+            pinned[variant] = Function(self.fn, self.fn.using(variant))
+        found: Function = pinned[variant]
+        return found
+
+    def __reduce__(self) -> str:
+        """It is copied and pickled by its name, as a function is."""
+        return str(self._runner.function.function.__qualname__)
+
+    def _first(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        runner, space = self._runner, self._runner.space
+        if clashes := sorted(space.spec.fields.keys() & kwargs.keys()):
+            raise InputError(f"{space.spec.name} is given {', '.join(clashes)}, which its variants choose")
+        try:
+            self.__signature__.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{space.spec.name}{self.__signature__}: {error}") from None
+        arguments = runner.function.values(args, kwargs)
+        if is_dry_running():  # of another function, whose launches these will do for
+            return runner.function.function(**arguments, **space.choice(space.spec.expand({})[0]).kwargs)
+        if any(map(is_fake, tensors_in(arguments))):
+            from kernelpick.decorated.function_operator import call_as_operator  # it imports SymPy
+
+            return call_as_operator(runner, self, arguments)
+        return runner.decide(arguments)
+
+
+def _traced_call(token: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Dynamo puts this in its graph unread, and then calls it with fake tensors."""
+    disable: Any = torch.compiler.disable
+    return disable(_functions[token].__call__)(*args, **kwargs)
+
+
+def _allow_in_graph() -> None:
+    """Dynamo runs this as it traces. Doing so any sooner would import Dynamo, which takes seconds."""
+    torch.compiler.allow_in_graph(_traced_call)  # type: ignore[no-untyped-call]
+
+
+vars(_allow_in_graph)["_dynamo_marked_constant"] = True  # as torch.compiler.assume_constant_result does
 
 
 def autotune(
@@ -149,17 +240,17 @@ def template(
     """The variants are each `grid_variants` entry, crossed with `enum`, less what `constraints` drop.
 
     Batch-invariant mode holds the `changes_sum_order` fields whatever the key's `batch` arguments are.
-    `options` are `autotune`'s, such as `restore_value`. A `triton.jit` function becomes a `Kernel`, and a
-    `flyc.jit` function a `HostKernel`.
+    `options` are `autotune`'s, such as `restore_value`. A plain function becomes a `Function`, a
+    `triton.jit` function a `Kernel`, and a `flyc.jit` function a `HostKernel`.
     """
     lists = {"key": key, "constraints": constraints, "batch": batch, "changes_sum_order": changes_sum_order}
     for name, given in lists.items():
         if isinstance(given, str):
             raise InputError(f"{name} must be a list; write {name}=[{given!r}]")
 
-    def decorate(fn: Any) -> Kernel | HostKernel:
-        live, kind = _live(fn), kind_of(fn)
-        function = live.function
+    def decorate(fn: Any) -> Kernel | HostKernel | Function:
+        is_plain, kind = _is_plain(fn), kind_of(fn)
+        function = fn if is_plain else _live(fn).function
         if not (enum or grid_variants) or not all(
             isinstance(each, list | tuple | range) and each for each in (enum or {}).values()
         ):
@@ -167,7 +258,16 @@ def template(
                 f"{function.__name__} needs grid_variants, or an enum with a list for each field"
             )
         fields = [*(enum or {}), *(name for entry in grid_variants or () for name in entry)]
-        check_fields(function, fields, getattr(live, "options", OPTIONS))
+        if is_plain:
+            unset = {
+                name
+                for entry in grid_variants or ()
+                for name in fields
+                if name not in {*entry, *(enum or {})}
+            }
+            live: Live = PlainFunction(fn, fields, unset)
+        else:
+            check_fields(function, fields, getattr(live := _live(fn), "options", OPTIONS))
         try:
             identity = UUID(id) if id else None
         except ValueError:
@@ -181,6 +281,8 @@ def template(
         if space.spec.packs[0].matchers and not kernel.user_defined_pre_hook:
             # Inductor would not heed these constraints. It declines a kernel unless this is False.
             kernel.user_defined_pre_hook = None
+        if is_plain:
+            return Function(kernel, kernel._runner)
         return kernel if kind == "triton" else HostKernel(kernel)
 
     return decorate
@@ -203,6 +305,12 @@ class _Template(Kernel):
     @configs.setter
     def configs(self, configs: Sequence[Any]) -> None:
         self._shown = configs if "_template" in self.__dict__ else []
+
+
+def _is_plain(fn: Any) -> bool:
+    """One with a constexpr is a kernel whose decorators are in the wrong order."""
+    notes = getattr(fn, "__annotations__", {}).values()
+    return inspect.isfunction(fn) and not any("constexpr" in str(each).lower() for each in notes)
 
 
 def _live(fn: Any) -> Live:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from kernelpick.jit.copies import tensors_in
 from kernelpick.variants.dtypes import dtype_name
 from kernelpick.variants.expr import Value
 from kernelpick.variants.problem import Problem, Signature
@@ -52,9 +53,11 @@ class Call:
         named, values = self.named, dict[str, Value]()
         for name in dict.fromkeys([*self.key, *named]):
             if name in named and name not in self.tensors:
-                telling = not isinstance(named[name], float | tuple) and "stride" not in name.lower()
+                value = named[name]
+                nested = isinstance(value, tuple | dict) or (isinstance(value, list) and tensors_in(value))
+                telling = not (nested or isinstance(value, float) or "stride" in name.lower())
                 if name in self.key or telling:
-                    values[name] = plain(named[name])
+                    values[name] = plain(value)
         for name, value in self.tensors.items():
             dims = {f"{name}_{axis}": int(size) for axis, size in enumerate(value.shape[:MOST_DIMS])}
             values = values | {f"{name}_dtype": _dtype(value)} | dims | values
@@ -63,7 +66,8 @@ class Call:
     @cached_property
     def tuning_keys(self) -> tuple[str, str]:
         """What is measured once: the key's values, dtypes and layouts. Then the same without layouts."""
-        values = {name: plain(self.named[name]) for name in self.key if name in self.named}
+        given = self.named if self.named.keys() >= {*self.key} else self.values | self.named
+        values = {name: plain(given[name]) for name in self.key if name in given}
         bare = [values, [*map(_dtype, self.tensors.values())]]
         return json.dumps([*bare, [*self.layouts.values()]]), json.dumps(bare)
 

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from kernelpick.jit.backend import CompileError
+from kernelpick.decorated.function import PlainFunction
+from kernelpick.jit.backend import CompileError, Step
 from kernelpick.jit.triton_backend import live as triton_live
 from kernelpick.runtime.compiling import default_compiler
-from kernelpick.variants.errors import warn_once
+from kernelpick.variants.counts import UnreadableError
+from kernelpick.variants.errors import InputError, warn_once
+from kernelpick.variants.target import Target
 
 if TYPE_CHECKING:
     from kernelpick.jit.flydsl_backend.live import LiveFunction
 
-Live: TypeAlias = "triton_live.LiveKernel | LiveFunction"
+Compiled: TypeAlias = "triton_live.LiveKernel | LiveFunction"  # one binary for each config
+Live: TypeAlias = "Compiled | PlainFunction"
 
 
 def kind_of(wrapped: Any) -> str:
@@ -23,11 +28,29 @@ def kind_of(wrapped: Any) -> str:
 
 def live_of(wrapped: Any) -> Live:
     """Raises TypeError unless this is a `triton.jit` or `flyc.jit` function, or what this made of one."""
+    if isinstance(wrapped, PlainFunction):
+        return wrapped
     if kind_of(wrapped) == "triton":
         return triton_live.LiveKernel(wrapped)
     from kernelpick.jit.flydsl_backend.live import LiveFunction
 
     return wrapped if isinstance(wrapped, LiveFunction) else LiveFunction(wrapped, default_compiler)
+
+
+def steps_of(
+    live: Live, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any, target: Target
+) -> list[Step]:
+    """The launches of a call that includes its config, on any target. The tensors may be stand-ins."""
+    if not isinstance(live, PlainFunction):
+        return [Step(live.function.__name__, live.request(args, kwargs, target), grid, ())]
+    try:
+        launches = live.dry_run(live.values(args, kwargs), target).launches
+    except UnreadableError as error:
+        raise InputError(f"cannot read {error}") from error
+    return [
+        Step(each.kernel.function.__name__, each.kernel.request(*each.arguments, target), each.grid, ())
+        for each in launches
+    ]
 
 
 def is_refusal(error: BaseException, name: str, *, on_copies: bool) -> bool:

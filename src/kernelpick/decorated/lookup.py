@@ -9,9 +9,9 @@ from typing import Any
 from kernelpick import settings
 from kernelpick.decorated.api import Kernel
 from kernelpick.decorated.call import Call
-from kernelpick.decorated.live import live_of
+from kernelpick.decorated.function_runner import runner_for
+from kernelpick.decorated.live import live_of, steps_of
 from kernelpick.decorated.recording import replay
-from kernelpick.decorated.runner import Runner
 from kernelpick.heuristics.pick.selector import PickOptions
 from kernelpick.jit.backend import INTERPRETER, Request
 from kernelpick.jit.triton_backend import user_kernels
@@ -30,7 +30,7 @@ class FoundKernel:
     def __init__(self, autotuner: Any, *, for_bundle: bool = False) -> None:
         template = autotuner._template if isinstance(autotuner, Kernel) else None
         try:
-            self.runner = Runner(autotuner, template, for_bundle=for_bundle)
+            self.runner = runner_for(autotuner, template, for_bundle=for_bundle)
         except TypeError as error:
             raise InputError(f"{autotuner.base_fn.__name__} cannot be taken over: {error}") from None
         self.autotuner, self.space, self.key = autotuner, self.runner.space, autotuner.keys
@@ -108,14 +108,16 @@ def launched_requests(kernel: Any, lines: Sequence[Mapping[str, Any]], target: T
 
     The latter matter where a package lists its configs by the GPU that it finds, and there is none here.
     """
-    requests = []
+    requests: list[Request] = []
     for line in lines:
         launched = line.get("launched")
         live = live_of(autotuner_in(kernel).fn if launched else [*user_kernels.layers(kernel)][-2])
         same = _has_same_code(line, live.code)
         if not launched or (same and "config" in launched and _ran_on(launched, target, None)):
             call, config = replay(line, live, ()), decode_all(launched["config"] if launched else {})
-            requests.append(live.request(call.args, {**call.kwargs, **config}, target))
+            requests += (
+                each.request for each in steps_of(live, call.args, {**call.kwargs, **config}, None, target)
+            )
     return requests
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from statistics import median
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from kernelpick import settings
 from kernelpick.decorated.call import Call
-from kernelpick.decorated.live import Live, is_refusal, kind_of
+from kernelpick.decorated.live import Compiled, Live, is_refusal, kind_of
 from kernelpick.decorated.space import Space
 from kernelpick.jit.device import Device
 from kernelpick.jit.fingerprint import draws_random
@@ -58,7 +58,7 @@ class KernelTrials(Trials):
         start = time.monotonic()
         # Ranks must launch equally often, and random inputs must not reach memory that no copy redirects.
         self.votes = not (self._in_step or self._follows_addresses())
-        self.draws_random = kind_of(self._autotuner.fn) == "triton" and draws_random(self._autotuner.fn)
+        self.draws_random = self._draws_random()
         # A kernel may reach these through a table of addresses, which no copy redirects.
         named = map(self._call.named.get, (*self._autotuner.restore_value, *self._autotuner.reset_to_zero))
         kept = [(tensor, tensor.detach().clone()) for tensor in named if isinstance(tensor, torch.Tensor)]
@@ -76,6 +76,9 @@ class KernelTrials(Trials):
             self._live.values(call.args, {**call.kwargs, **self._space.choice(variant).kwargs})
         )
 
+    def _draws_random(self) -> bool:
+        return kind_of(self._autotuner.fn) == "triton" and draws_random(self._autotuner.fn)
+
     def _follows_addresses(self) -> bool:
         tables = (
             getattr(each, "dtype", None) in (torch.int64, torch.uint64)
@@ -89,7 +92,8 @@ class KernelTrials(Trials):
             if copies is None:
                 return []
             choice.config.pre_hook({**copies, **choice.kwargs})
-        return [self._live.task(*self._call_of(variant, copies or self._arguments), default_compiler())]
+        live = cast(Compiled, self._live)
+        return [live.task(*self._call_of(variant, copies or self._arguments), default_compiler())]
 
     def _first_launch(self, launch: Callable[[], object]) -> float | None:
         """The user's timer sees even the first launch, since it may guard what that one changes."""

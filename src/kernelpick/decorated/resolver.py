@@ -14,14 +14,15 @@ from typing import Any, cast
 from kernelpick import settings
 from kernelpick.decorated import records
 from kernelpick.decorated.call import CallProblem
-from kernelpick.decorated.live import Live, is_refusal, kind_of
+from kernelpick.decorated.function import PlainFunction
+from kernelpick.decorated.live import Live, is_refusal, kind_of, steps_of
 from kernelpick.decorated.measuring import waits_for_other_ranks
 from kernelpick.decorated.space import Space
 from kernelpick.heuristics.model import Model, without
 from kernelpick.heuristics.pick.counted import Count, Counted
 from kernelpick.heuristics.pick.full import BoundModel
 from kernelpick.heuristics.pick.selector import PickOptions, Selector
-from kernelpick.jit.backend import INTERPRETER, Program, Step, backend, compiler_versions, context_of
+from kernelpick.jit.backend import INTERPRETER, Program, backend, compiler_versions, context_of
 from kernelpick.jit.triton_backend.live import LiveKernel
 from kernelpick.runtime import timings
 from kernelpick.runtime.calls import HOW_TO_RECORD
@@ -130,9 +131,8 @@ class KernelResolver(Resolver):
             raise InputError(
                 f"{self.spec.name}: a hook or heuristic needs real tensors: {error!r}"
             ) from error
-        request = self._live.request(call.args, kwargs, self.target)
-        step = Step(self._live.function.__name__, request, call.grid_for(values), ())
-        return Program(variant, problem, self.target, (step,), 0)
+        steps = steps_of(self._live, call.args, kwargs, call.grid_for(values), self.target)
+        return Program(variant, problem, self.target, tuple(steps), 0)
 
     @cached_property
     def _tuned(self) -> set[str]:
@@ -286,9 +286,13 @@ class KernelResolver(Resolver):
     def _counted(self) -> Counted:
         def counter(variants: Sequence[Variant]) -> Count:
             choices = [*map(self.space.choice, variants)]
-            count = cast(LiveKernel, self._live).group_counter(
-                [each.kwargs for each in choices], [each.config.pre_hook for each in choices]
-            )
+            live, configs = self._live, [each.kwargs for each in choices]
+            if isinstance(live, PlainFunction):
+                count = live.group_counter(configs, self.target)
+            else:
+                count = cast(LiveKernel, live).group_counter(
+                    configs, [each.config.pre_hook for each in choices]
+                )
 
             def count_at(problem: Problem) -> list[Launched]:
                 call = _call(problem)

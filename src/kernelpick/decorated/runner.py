@@ -55,7 +55,7 @@ class _Warm(NamedTuple):
 class Runner:
     """Launches one autotuner's kernel. Calls keep only their decisions on it, so threads may share it."""
 
-    trials = KernelTrials
+    trials: type[KernelTrials] = KernelTrials
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ from uuid import uuid5
 
 import torch
 
+from kernelpick.decorated.function import PlainFunction
 from kernelpick.decorated.lookup import FoundKernel
 from kernelpick.decorated.recording import replay
 from kernelpick.exchange.folders import slug, write_json
@@ -43,6 +44,7 @@ class _Call(NamedTuple):
 
 def write_draft(kernel: FoundKernel, folder: Path) -> None:
     """Only a call has the grid and the arguments, so the dispatch is a draft, which a matcher holds back."""
+    _refuse_a_function(kernel)
     spec = kernel.spec
     rules = {each.name: each.criteria for each in spec.packs[0].matchers}
     read = {ref.removeprefix("problem.") for rule in rules.values() for ref in rule.refs}
@@ -67,6 +69,7 @@ def write_engine(
     A record shows a grid's values and not its rule, so the grid is a table. The table also holds what the
     kernel's constraints, pruning and rejections leave.
     """
+    _refuse_a_function(kernel)
     lines = [line for line in kernel.own_lines(read_calls(records)) if "launched" in line]
     try:
         calls = _read_calls(kernel, lines, target)
@@ -90,6 +93,14 @@ def write_engine(
     except InputError as error:
         raise InputError(f"cannot export {kernel.name}: {error}".replace(f"{folder}/", "")) from None
     return problems
+
+
+def _refuse_a_function(kernel: FoundKernel) -> None:
+    if isinstance(kernel.runner.live, PlainFunction):
+        raise InputError(
+            f"cannot export {kernel.name}: descriptors cannot hold a function's host code; "
+            "`kernelpick compile` writes its code objects"
+        )
 
 
 def _read_calls(kernel: FoundKernel, lines: Sequence[Any], target: Target | None) -> list[_Call]:
