@@ -114,6 +114,19 @@ PARTS = {
         [_HEADS | {"seqlen_q": 24, "seqlen_k": 24, "causal": causal} for causal in (False, True)],
         streams=False,
     ),
+    "head_sizes": Part(
+        "attention",
+        "attention_head_sizes_unseen",
+        prefill,
+        {"default SDPA": ["sdpa"]},
+        {
+            "a power of two": lambda problem: problem["head_size"].bit_count() == 1,
+            "other head sizes": lambda problem: problem["head_size"].bit_count() > 1,
+            "up to 512 keys": lambda problem: problem["seqlen_k"] <= 512,
+        },
+        [_HEADS | {"seqlen_q": 24, "seqlen_k": 7, "head_size": 72}],
+        streams=False,
+    ),
     "decode": Part(
         "attention",
         "attention_decode_unseen",

@@ -32,6 +32,23 @@ _MODELS = (
     (48, 8, 128), (64, 8, 128), (64, 4, 128), (96, 8, 128), (128, 8, 128), (32, 2, 128),
     (8, 1, 256), (16, 8, 256), (16, 2, 256),
 )  # fmt: skip
+# Head sizes that are not a power of two. Each needs binaries of its own, so only prefill draws them.
+_OTHER_MODELS = (
+    (32, 32, 80), (32, 8, 80), (32, 32, 96), (64, 64, 96), (64, 64, 112), (32, 8, 160), (96, 8, 192),
+)  # fmt: skip
+# Heads and head size of some models of images and sound.
+_ENCODERS = (
+    (12, 64),
+    (20, 64),
+    (16, 72),
+    (24, 72),
+    (8, 80),
+    (16, 80),
+    (24, 96),
+    (16, 112),
+    (24, 128),
+    (8, 160),
+)
 
 # With a tensor past 2 GiB.
 LARGE_PROBLEMS = [
@@ -176,9 +193,11 @@ def _masked(
 def problems(seed: int) -> Iterator[dict[str, Any]]:
     """Prefill, decode and the steps between, on the heads of real models."""
     rng = random.Random(seed)
-    for kind in itertools.cycle([_prefill, _decode, _prefill, _decode, _extend]):
+    encoders = [(heads, heads, size) for heads, size in _ENCODERS]
+    kinds = [(kind, _MODELS) for kind in (_prefill, _decode, _prefill, _decode, _extend)]
+    for kind, models in itertools.cycle([*kinds, (_prefill, _OTHER_MODELS), (_encode, encoders)]):
         while True:
-            heads, kv_heads, size = rng.choice(_MODELS)
+            heads, kv_heads, size = rng.choice(models)
             ranks = rng.choice([1, 1, 1, 2, 4, 8])  # tensor parallelism
             problem = kind(rng) | {"heads": heads // ranks, "kv_heads": max(kv_heads // ranks, 1)}
             problem |= {"head_size": size, "dtype": "bf16"}
@@ -189,7 +208,7 @@ def problems(seed: int) -> Iterator[dict[str, Any]]:
             ):
                 break
         # Another dtype and sinks need binaries of their own, so they are rare.
-        oddity = rng.random()
+        oddity = rng.random() if models is _MODELS else 1
         if oddity < 0.04:
             problem["dtype"] = "fp16"
         elif oddity < 0.12 and problem["causal"]:
@@ -226,6 +245,13 @@ def _prefill(rng: random.Random) -> dict[str, Any]:
     length, causal = _size(rng, 64, 32768), rng.random() < 0.55
     keys = length if causal or rng.random() < 0.85 else _size(rng, 64, 8192)
     return {"batch": _size(rng, 1, 64), "seqlen_q": length, "seqlen_k": keys, "causal": causal}
+
+
+def _encode(rng: random.Random) -> dict[str, Any]:
+    """A square of patches, perhaps with a class token, that sees itself or a short prompt."""
+    length = _size(rng, 7, 80) ** 2 + rng.choice([0, 0, 1])
+    keys = length if rng.random() < 0.65 else rng.choice([77, _size(rng, 32, 512)])
+    return {"batch": _size(rng, 1, 128), "seqlen_q": length, "seqlen_k": keys, "causal": False}
 
 
 def _decode(rng: random.Random) -> dict[str, Any]:

@@ -166,5 +166,5 @@ def test_batch_invariant_mode_holds_one_tile_for_every_call_of_a_layer(untrained
 def test_sweeps_never_see_the_unseen_problems(untrained):
     files = sorted((Path(__file__).parents[2] / "benchmarks/data").glob("attention_*_unseen.csv"))
     unseen = [problem for file in files for problem in read_problems(file, untrained._spec.signature, {})]
-    assert len(unseen) == 104 and all(host.is_held_out(problem.values) for problem in unseen)
+    assert len(unseen) == 158 and all(host.is_held_out(problem.values) for problem in unseen)
     assert not any(map(host.is_held_out, itertools.islice(host.problems(0), 500)))

@@ -110,7 +110,8 @@ def test_the_attention_kernels_are_read(queries):
         spec.signature.problem({**sizes, "dtype": "bf16", "causal": True}),
         Resolver(spec, H100).selector(),
     )
-    variants = [each for each in selector.native()[::7] if selector.admits(each, problem, PickOptions())]
+    no_gluon = PickOptions(knobs={"backend": "triton"})
+    variants = [each for each in selector.native()[::7] if selector.admits(each, problem, no_gluon)]
     launches = DispatchCounter(spec, context, variants)(problem)
     assert {row for each in launches if each.counts.dots for row in each.rows} == set(range(len(variants)))
 

@@ -1,0 +1,1 @@
+"""Prefill for head sizes that are not a power of two."""
