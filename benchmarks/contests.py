@@ -5,6 +5,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import torch
+from torch._functorch import config as functorch_config
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -65,14 +66,40 @@ def mla_decode(problem, tensors):
 
 
 def rms_norm(problem, tensors):
-    x, weight, residual = tensors["x"], tensors["weight"], tensors.get("residual")
+    call = tensors["x"], tensors["weight"], problem["eps"]
+    calls = {name: partial(each, *call, residual=tensors.get("residual")) for name, each in _norms().items()}
+    return Contest(calls.pop("ours"), calls)
 
-    def plain():
+
+def rms_norm_backward(problem, tensors):
+    """Each goes through autograd, from a forward pass that is not timed."""
+    leaves = [tensors[name].detach().requires_grad_() for name in ("x", "weight")]
+    grads = [tensors[name] for name in ("grad", "grad_summed") if name in tensors]
+    residual = torch.zeros_like(tensors["x"]) if problem["grad_summed"] else None
+    functorch_config.donated_buffer = False  # which would forbid a second backward
+    results = {name: each(*leaves, problem["eps"], residual=residual) for name, each in _norms().items()}
+    calls = {
+        name: partial(torch.autograd.grad, each, leaves, grads, retain_graph=True)
+        for name, each in results.items()
+    }
+    return Contest(calls.pop("ours"), calls)
+
+
+def _norms():
+    """The compiled one is made anew for each problem, since it is fastest with its sizes fixed."""
+
+    def plain(x, weight, eps, residual):
         summed = x if residual is None else x + residual
-        out = functional.rms_norm(summed, weight.shape, weight, problem["eps"])
+        out = functional.rms_norm(summed, weight.shape, weight, eps)
         return out if residual is None else (out, summed)
 
-    return Contest(partial(kp.ops.rms_norm, x, weight, problem["eps"], residual=residual), {"torch": plain})
+    torch.compiler.reset()
+    return {"ours": kp.ops.rms_norm, "torch": plain, "compiled": _compile(plain)}
+
+
+def _compile(function):
+    backend = "aot_eager" if current_device().interpreted else "inductor"
+    return torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
 
 
 def _filled(problem, tensors, name):
@@ -89,8 +116,7 @@ def _latent_attention(q, keys, latent):
 @cache
 def _compiled_latent_attention():
     """Dynamic in the batch, the heads and the length, since a graph for each shape would take minutes."""
-    backend = "aot_eager" if current_device().interpreted else "inductor"
-    compiled = torch.compile(_latent_attention, fullgraph=True, dynamic=False, backend=backend)
+    compiled = _compile(_latent_attention)
     torch._dynamo.config.recompile_limit = 64
 
     def call(q, keys, latent):
@@ -103,6 +129,7 @@ def _compiled_latent_attention():
 
 _HEADS = {"batch": 2, "heads": 2, "kv_heads": 1, "head_size": 64}
 _PAGED = {"page_size": 16, "block_table": True, "seqlens_k": True, "causal": True}
+_NORM_RIVALS = {"F.rms_norm": ["torch"], "F.rms_norm under torch.compile": ["compiled"]}
 
 PARTS = {
     "prefill": Part(
@@ -150,11 +177,22 @@ PARTS = {
         "rms_norm",
         "rms_norm_unseen",
         rms_norm,
-        {"F.rms_norm": ["torch"]},
+        _NORM_RIVALS,
         {
             "alone": lambda problem: not problem["residual"],
             "with a residual, which torch adds first": lambda problem: problem["residual"],
         },
         [{"rows": 3, "width": 128, "residual": fused, "summed": fused} for fused in (False, True)],
+    ),
+    "rms_norm_backward": Part(
+        "rms_norm_backward",
+        "rms_norm_backward_unseen",
+        rms_norm_backward,
+        _NORM_RIVALS,
+        {
+            "alone": lambda problem: not problem["grad_summed"],
+            "with a residual": lambda problem: problem["grad_summed"],
+        },
+        [{"rows": 20, "width": 128, "grad_summed": fused, "grad_weight": True} for fused in (False, True)],
     ),
 }

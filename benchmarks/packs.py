@@ -2,8 +2,9 @@
 
     python benchmarks/packs.py -o times [--part rms_norm] [--sweeps unseen]
 
-Each operation is checked, and then timed on the device side by side with its peers. With --sweeps, the
-leaders of an exhaustive sweep are timed too, which gives the picks' efficiency. Make a part's sweep with:
+Each operation is checked, and then timed on the device side by side with its peers. A figure has its mean,
+its worst, and the problem where it is worst. With --sweeps, the leaders of an exhaustive sweep are timed too,
+which gives the picks' efficiency. Make a part's sweep with:
 
     kernelpick sweep ENGINE --problems benchmarks/data/LIST.csv --budget all --no-fit -o unseen/PART
 
@@ -175,6 +176,9 @@ def summarise(part, rows, rehearsal):
             if chosen:
                 line = ratio_line(f"  {group}" if group else label, chosen)
                 print(line[: HEADING.index(" geomean")] if rehearsal else line)
+        if ratios:
+            worst = json.loads(min(ratios, key=ratios.get))
+            print("  the worst:", *(f"{name}={value}" for name, value in worst.items() if value))
 
     def over(calls):
         rivals = {problem: [own[call] for call in calls if call in own] for problem, own in times.items()}

@@ -1,9 +1,9 @@
 """A Llama-shaped model with random weights, on `kp.ops`, beside the same model in plain PyTorch.
 
-    python examples/llama.py [--batch 1 8] [--prompt 1024]
+    python examples/llama.py [--batch 1 8] [--training-batch 1 4] [--prompt 1024]
 
-On a GPU it has the sizes of Llama 3.2 1B, and is checked and then timed. With TRITON_INTERPRET=1 it is tiny,
-and only checked.
+On a GPU it has the sizes of Llama 3.2 1B. Prefill, decode and a training step are each checked and then
+timed. With TRITON_INTERPRET=1 it is tiny, and only checked.
 """
 
 import argparse
@@ -64,9 +64,25 @@ class Llama:
 
     def __call__(self, tokens, positions, length):
         """The next token's logits, after a whole prompt or one more token. `length` counts all so far."""
+        x = self.layers(tokens, positions, self.attender(positions, length))
+        return self.linear(x[:, -1], self.weights["embedding"])
+
+    def training_step(self, tokens, positions):
+        """Every weight's gradient, with no optimiser. Both models attend by SDPA, which has a backward."""
+
+        def attend(layer, *qkv):
+            heads = (each.transpose(1, 2) for each in qkv)
+            return functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True).transpose(
+                1, 2
+            )
+
+        logits = self.linear(self.layers(tokens[:, :-1], positions, attend), self.weights["embedding"])
+        loss = functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+        return torch.autograd.grad(loss, [*self.weights.values()])
+
+    def layers(self, tokens, positions, attend):
         sizes, weights = self.sizes, self.weights
         cos, sin = self.cos[positions][:, None], self.sin[positions][:, None]
-        attend = self.attender(positions, length)
         residual = functional.embedding(tokens, weights["embedding"])
         x = self.norm(residual, weights["norm"])
         for layer in range(sizes.layers):
@@ -78,7 +94,7 @@ class Llama:
             gate, up = self.linear(x, weights[layer, "gate and up"]).chunk(2, 2)
             x = self.linear(functional.silu(gate) * up, weights[layer, "down"])
             x, residual = self.add_norm(x, residual, weights[layer, "feed-forward norm"])
-        return self.linear(x[:, -1], weights["embedding"])
+        return x
 
 
 class OnKernelpick(Llama):
@@ -144,8 +160,13 @@ class OnTorch(Llama):
 
 
 def check(name, ours, theirs, exact):
-    """Correct means at most twice PyTorch's own error against float32."""
-    error, allowed = ((each - exact).abs().max().item() for each in (ours, theirs))
+    """Each is a list of tensors. Correct means at most twice PyTorch's own error against float32."""
+    error, allowed = (
+        torch.stack([(found - wanted).abs().max() for found, wanted in zip(each, exact, strict=True)])
+        .max()
+        .item()
+        for each in (ours, theirs)
+    )
     assert error <= 2 * allowed + 1e-5, f"{name} is off by {error:.3g}, and PyTorch by {allowed:.3g}"
     print(f"{name} is correct: its largest error is {error:.3g}, and PyTorch's {allowed:.3g}")
 
@@ -172,28 +193,52 @@ def captured(call):
     return graph.replay
 
 
-def run(sizes, weights, batch, prompt):
-    device, capacity = weights["norm"].device, -(-(prompt + STEPS) // PAGE_SIZE) * PAGE_SIZE
-    ours, theirs = (kind(sizes, weights, batch, capacity) for kind in (OnKernelpick, OnTorch))
-    exact = OnTorch(sizes, {name: each.float() for name, each in weights.items()}, batch, capacity)
+def compare_times(ours, theirs):
+    for mode, wrap in {"eager": partial, "CUDA graph": captured}.items() if torch.cuda.is_available() else ():
+        mine, plain = (milliseconds(wrap(each)) for each in (ours, theirs))
+        print(f"  {mode:<10}  kernelpick {mine:8.3f} ms  PyTorch {plain:8.3f} ms  {plain / mine:.2f}x")
+
+
+def models(sizes, weights, batch, length, trained=False):
+    """Ours, PyTorch's, and PyTorch's in float32."""
+    capacity, dtype = -(-length // PAGE_SIZE) * PAGE_SIZE, weights["norm"].dtype
+    for kind, own in ((OnKernelpick, dtype), (OnTorch, dtype), (OnTorch, torch.float32)):
+        leaves = {name: each.detach().to(own).requires_grad_(trained) for name, each in weights.items()}
+        yield kind(sizes, leaves, batch, capacity)
+
+
+def serve(sizes, weights, batch, prompt):
+    device, (ours, theirs, exact) = weights["norm"].device, models(sizes, weights, batch, prompt + STEPS)
     tokens = torch.randint(sizes.vocabulary, (batch, prompt + STEPS), device=device)
     spans = {"prefill": [(0, prompt)], "decode": [(at, at + 1) for at in range(prompt, prompt + STEPS)]}
     for phase, steps in spans.items():
         calls = [(tokens[:, start:end], torch.arange(start, end, device=device), end) for start, end in steps]
-        logits = (torch.stack([model(*call) for call in calls]) for model in (ours, theirs, exact))
+        logits = ([model(*call) for call in calls] for model in (ours, theirs, exact))
         check(f"{phase} of {batch} x {prompt} tokens", *logits)
-        for mode, wrap in {"eager": partial, "CUDA graph": captured}.items() if device.type == "cuda" else ():
-            mine, plain = (milliseconds(wrap(partial(model, *calls[-1]))) for model in (ours, theirs))
-            print(f"  {mode:<10}  kernelpick {mine:8.3f} ms  PyTorch {plain:8.3f} ms  {plain / mine:.2f}x")
+        compare_times(partial(ours, *calls[-1]), partial(theirs, *calls[-1]))
+
+
+def train(sizes, weights, batch, prompt):
+    device = weights["norm"].device
+    call = (
+        torch.randint(sizes.vocabulary, (batch, prompt + 1), device=device),
+        torch.arange(prompt, device=device),
+    )
+    steps = [
+        partial(model.training_step, *call) for model in models(sizes, weights, batch, prompt, trained=True)
+    ]
+    check(f"a training step of {batch} x {prompt} tokens", *(step() for step in steps))
+    compare_times(*steps[:2])
 
 
 def main():
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--batch", type=int, nargs="+", default=[2], help="sequences at a time")
+    parser.add_argument("--training-batch", type=int, nargs="+", default=[2], help="the same, in training")
     parser.add_argument("--prompt", type=int, default=1024 if gpu else 7, help="tokens of each sequence")
     args = parser.parse_args()
-    if min(args.batch) < 1 or args.prompt < 2:
+    if min(args.batch + args.training_batch) < 1 or args.prompt < 2:
         parser.error("a batch needs at least one sequence, and a prompt at least two tokens")
     torch.manual_seed(0)
     sizes = Sizes(16, 2048, 8192, 32, 8, 64, 128256) if gpu else Sizes(2, 64, 32, 2, 1, 64, 32)
@@ -201,7 +246,9 @@ def main():
     if gpu:
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {sizes}")
     for batch in args.batch:
-        run(sizes, weights, batch, args.prompt)
+        serve(sizes, weights, batch, args.prompt)
+    for batch in args.training_batch:
+        train(sizes, weights, batch, args.prompt)
 
 
 if __name__ == "__main__":

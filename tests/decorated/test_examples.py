@@ -12,7 +12,7 @@ EXPERTS = f"{EXAMPLES / 'grouped_experts.py'}:experts_kernel"
 def test_an_example_checks_itself(example):
     ran = run_python(example)
     assert ran.code == 0, ran.err
-    assert ran.out.count("is correct") == 2
+    assert ran.out.count("is correct") == (3 if example.stem == "llama" else 2)
 
 
 def test_the_commands_take_a_decorated_kernel(cli):
