@@ -152,6 +152,14 @@ def rms_norm(draw):
     return lambda: kp.ops.rms_norm(x, weight, eps, residual=residual)
 
 
+def rms_norm_backward(draw):
+    rows, width = draw.length(), draw.choose("width", 1024, 40, 2881, 16384)
+    x, grad, weight = draw.tensor("x", rows, width), draw.tensor("grad", rows, width), draw.tensor("w", width)
+    more = grad if draw.choose("fused", False, True) else None
+    total = x.new_empty(width) if draw.choose("trains", True, False) else None
+    return lambda: kp.engine("rms_norm_backward")(x, weight, grad, more, grad_weight=total)
+
+
 def attention(draw):
     batch, (heads, kv_heads) = draw.choose("batch", 2, 1, 5), draw.choose("heads", (8, 2), (4, 4), (1, 1))
     keys, size = draw.length(), draw.choose("size", 128, 64, 72)
@@ -200,6 +208,7 @@ WALKS = [
     ("gemm", linear, "gfx942", FLYDSL),
     ("rms_norm", rms_norm, "h100", {}),
     ("rms_norm", rms_norm, "gfx942", {}),
+    ("rms_norm_backward", rms_norm_backward, "h100", {}),
     ("attention", attention, "h100", {}),
     ("attention", paged_attention, "h100", {}),
     ("mla_decode", mla_decode, "h100", {}),
