@@ -33,10 +33,11 @@ def reference(problem: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -
 
 
 def baseline(problem: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    x, weight = (tensors[name].detach().requires_grad_() for name in ("x", "weight"))
-    with torch.enable_grad():
+    # A sweep's tensors are made in inference mode, so autograd takes only copies of them.
+    with torch.inference_mode(False), torch.enable_grad():
+        x, weight = (tensors[name].detach().clone().requires_grad_() for name in ("x", "weight"))
         out = torch.nn.functional.rms_norm(x, [problem["width"]], weight, problem["eps"])
-    grad_x, grad_weight = torch.autograd.grad(out, [x, weight], tensors["grad"])
+        grad_x, grad_weight = torch.autograd.grad(out, [x, weight], tensors["grad"])
     results = {"grad_x": grad_x + tensors["grad_summed"] if problem["grad_summed"] else grad_x}
     return results | ({"grad_weight": grad_weight} if problem["grad_weight"] else {})
 

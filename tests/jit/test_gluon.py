@@ -15,6 +15,7 @@ from kernelpick.runtime.engine import Engine
 from kernelpick.variants.descriptors import load_engine
 from kernelpick.variants.errors import InputError, NoVariantError
 from kernelpick.variants.target import find_target
+from support import id_of
 
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
 
@@ -57,9 +58,18 @@ def test_the_kind_must_be_the_kernels_own(tmp_path, cli):
         lower(spec, variant, spec.signature.problem({"n": 64}), find_target("h100"))
 
 
-def test_a_knob_chooses_the_dialect(engine):
-    picked = [engine.pick(n=512, target="h100", knobs={"backend": each}) for each in ("triton", "gluon")]
-    assert [each.template.sources[None].language for each in picked] == ["triton", "gluon"]
+def test_one_catalog_holds_all_three_languages_and_a_knob_chooses(tmp_path):
+    pytest.importorskip("flydsl")
+    source = {"kind": "flydsl", "source": "fly.py", "entry": "scale"}
+    pack = json.loads((write_gluon_toy(tmp_path) / "toy.kdp.json").read_text())
+    pack["kernelDescriptors"] = [
+        {"version": "1.0", "id": id_of("fly"), "name": "fly", "kernel_source": source}
+    ]
+    (tmp_path / "fly.kdp.json").write_text(json.dumps(pack | {"id": id_of("fly.kdp"), "name": "fly"}))
+    (tmp_path / "fly.py").touch()
+    engine, languages = Engine(load_engine(tmp_path)), ["triton", "gluon", "flydsl"]
+    picked = [engine.pick(n=512, target="gfx942", knobs={"backend": each}) for each in languages]
+    assert [each.template.sources[None].language for each in picked] == languages
 
 
 @interpreted

@@ -95,6 +95,13 @@ def test_a_program_takes_several_blocks_and_gives_the_same_bits_each_time(
     assert all(map(torch.equal, *results))
 
 
+@torch.inference_mode()
+def test_the_reference_works_in_inference_mode_as_a_sweep_needs(engine, device):
+    tensors, expected = case(engine, device, 3, 16)
+    engine(**tensors)
+    assert expected.fault(tensors) == ""
+
+
 def test_more_shares_than_one_step_adds(device):
     shares, total = torch.arange(50.0, device=device).view(10, 5), torch.zeros(5, device=device)
     kernels.add_up[(2,)](shares, total, 10, 5, 1, BLOCK_PROGRAMS=4, BLOCK_WIDTH=4, WIDE=False, EARLY=False)
