@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -77,7 +77,7 @@ def device_of(handle: Any) -> Device:
     properties = torch.cuda.get_device_properties(handle)
     raw_stream, index = torch._C._cuda_getCurrentRawStream, handle.index
     target = live_target(properties, amd=torch.version.hip is not None)
-    return Device(handle, properties.name, target, str(properties.uuid), lambda: raw_stream(index))
+    return Device(handle, properties.name, target, str(properties.uuid), partial(raw_stream, index))
 
 
 def gpus_left_out() -> list[tuple[int, str]]:

@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from inspect import isbuiltin
 from typing import Any, NoReturn, Self, TypeAlias
 
 import torch
@@ -144,6 +145,26 @@ class Plan:
         results = self._results
         return tensors[results[0]] if len(results) == 1 else tuple(tensors[place] for place in results)
 
+    @property
+    def _library(self) -> Any:
+        """The C module that launches it, or None."""
+        function = getattr(self._launcher, "func", None)
+        return function.__self__ if isbuiltin(function) else None
+
+    def _for_library(self) -> tuple[Any, ...]:
+        """What the library needs in order to do all that `_run` does."""
+        handle, size = self._device.handle, self.workspace_bytes
+        return (
+            *self._launcher.args,  # type: ignore[attr-defined]
+            self._extents,
+            self._needed,
+            [(place, (*dims,), (*strides,), dtype) for place, dims, strides, dtype in self._outputs],
+            ((size,), (1,), torch.uint8) if size else None,
+            _allocator(handle),
+            torch._C._cuda_getDevice if self._switches else None,
+            handle.index,
+        )
+
     def _check(self, tensor: Any, name: str, layout: Layout | None, dtype: torch.dtype | None) -> None:
         if layout is None:
             raise InputError(f"this plan was made without {name}; make one with it")
@@ -200,17 +221,18 @@ def make_launcher(
     steps: Sequence[Step], order: Sequence[str], binaries: Mapping[Request, Binary], device: Device
 ) -> Launcher:
     """One function that launches every step. `order` names its tensors. The interpreter needs no binaries."""
+    kernels: list[Any] = [_kernel(step.request, binaries, device) for step in steps]
+    if kernels and all(getattr(kernel, "library", None) for kernel in kernels):
+        native = [
+            kernel.step(step.grid, step.args, order) for kernel, step in zip(kernels, steps, strict=True)
+        ]
+        return partial(kernels[0].library.launch_steps, native, device.stream)
     calls = []
-    for step in steps:
-        kernel = _kernel(step.request, binaries, device)
+    for kernel, step in zip(kernels, steps, strict=True):
         run, args, stream_place = kernel.bind(step.grid)
-        passed = step.args
-        if not device.interpreted and (quicker := _by_address(kernel, step)):
-            run = quicker
-            passed = [arg.buffer if isinstance(arg, TensorDescriptorArg) else arg for arg in passed]
         # A buffer goes as its address. A descriptor, and all that the interpreter takes, is made of a tensor.
         given, own, made = [], [], []
-        for place, arg in enumerate(passed, len(args)):
+        for place, arg in enumerate(step.args, len(args)):
             if isinstance(arg, TensorDescriptorArg) or (isinstance(arg, Buffer) and device.interpreted):
                 made.append((place, _maker(arg, order)))
             elif isinstance(arg, Buffer) and arg.offset is None:
@@ -218,7 +240,7 @@ def make_launcher(
             elif isinstance(arg, Buffer):
                 own.append((place, arg.offset))
         places = {place for place, _ in [*given, *own, *made]}
-        fixed = [None if place in places else arg for place, arg in enumerate([*args, *passed])]
+        fixed = [None if place in places else arg for place, arg in enumerate([*args, *step.args])]
         calls.append((run, fixed, stream_place, given, own, made))
     # Sizes are held by partial functions, which a trace can make again, and never by closures.
     if device.interpreted:
@@ -259,14 +281,11 @@ def _launch_in_context(handle: Any, name: str, *args: Any) -> None:
     _launch(*args)
 
 
-def _by_address(kernel: Any, step: Step) -> Callable[..., None] | None:
-    """A quicker launch, if the step has descriptors and its launcher allows."""
-    descriptors = {
-        place: (arg, torch_dtype(arg.buffer.layout.dtype))
-        for place, arg in enumerate(step.args)
-        if isinstance(arg, TensorDescriptorArg)
-    }
-    return kernel.by_address(descriptors) if descriptors and kernel.by_address else None
+@cache
+def _allocator(handle: torch.device) -> Callable[..., torch.Tensor]:
+    """`torch.empty_strided` on the current device without the dispatcher, as in Inductor's code."""
+    found: Callable[..., torch.Tensor] = getattr(torch._C._dynamo.guards, f"_empty_strided_{handle.type}")
+    return found
 
 
 def _maker(arg: Buffer | TensorDescriptorArg, order: Sequence[str]) -> Callable[[Sequence[Any], Any], Any]:

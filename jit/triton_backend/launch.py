@@ -1,14 +1,11 @@
 """Launching a stored binary, without its source and without compiling."""
 
-import copy
-import inspect
 import json
-import sys
 from collections import namedtuple
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from triton.backends.compiler import GPUTarget
@@ -19,37 +16,60 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelpick.jit.backend import Binary, CompileError, Request, as_tuples
 from kernelpick.jit.tensors import torch_dtype
+from kernelpick.jit.triton_backend import native
 from kernelpick.jit.triton_backend.gluon import NO_INTERPRETER, is_gluon
 from kernelpick.jit.triton_backend.specialise import entry_of
-from kernelpick.variants.dispatch import TensorDescriptorArg
+from kernelpick.variants.dispatch import Argument, Buffer, TensorDescriptorArg
 from kernelpick.variants.dtypes import AS_BYTES, dtype_name
 from kernelpick.variants.errors import InputError
 
-_PER_LAUNCH = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
-
-# A launch's descriptors and their dtypes, by their places among the kernel's own arguments.
-Descriptors: TypeAlias = Mapping[int, tuple[TensorDescriptorArg, Any]]
-
 MOST_ENCODED = 16_384  # at about 500 bytes each
-_HEAD = 9  # of a launcher's arguments come before the kernel's own
 
 # What a descriptor of some form, shape and strides, at some address, becomes among a launch's arguments.
-_encoded: dict[tuple[Any, ...], list[Any]] = {}
+_encoded: dict[tuple[Any, int], list[Any]] = {}
 
 
 class _Loaded:
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel  # Triton unloads the module when this is collected
-        self._run = kernel.run  # reading this loads the binary
+        self.run = kernel.run  # reading this loads the binary
+        self.library = native.library() if isinstance(self.run, native.Launcher) else None
 
     def bind(self, grid: tuple[int, int, int]) -> tuple[Callable[..., object], list[Any], int]:
         # After the metadata come the launch's description and its two hooks.
         head = [*grid, None, self._kernel.function, self._kernel.packed_metadata, None, None, None]
-        return self._run, head, 3
+        return self.run, head, 3
 
-    @cached_property
-    def by_address(self) -> Callable[[Any], Callable[..., None]] | None:
-        return by_address(self._kernel)
+    def step(self, grid: tuple[int, int, int], args: Sequence[Argument], order: Sequence[str]) -> native.Step:
+        """The launch as `library` takes it. `order` names the plan's tensors."""
+        kernel, values, used = self.run.kernel, list[Any](), set()
+        forms = zip(
+            getattr(self._kernel.metadata, "tensordesc_meta", None) or (), kernel.expanders, strict=True
+        )
+        for arg in args:
+            buffer = arg.buffer if isinstance(arg, TensorDescriptorArg) else arg
+            if not isinstance(buffer, Buffer):
+                values.append(arg)
+                continue
+            value: tuple[Any, ...] = (
+                (order.index(buffer.name), 0) if buffer.offset is None else (-1, buffer.offset)
+            )
+            if isinstance(arg, TensorDescriptorArg):
+                form, expand = next(forms)
+                encode = partial(_encode, expand, describer(arg.block, torch_dtype(buffer.layout.dtype)))
+                value += (repr(form), arg.shape, arg.strides), _encoded.get, encode
+            values.append(value)
+            used.add(value[0])
+        return native.Step(kernel, self._kernel.function, grid, values, (*used,))
+
+
+def _encode(expand: Any, describe: Any, key: tuple[Any, int]) -> list[Any]:
+    if len(_encoded) >= MOST_ENCODED:
+        _encoded.clear()
+    (_, shape, strides), address = key
+    arguments: list[Any] = expand(describe(shape, strides, SimpleNamespace(data_ptr=address.__index__)))
+    _encoded[key] = arguments
+    return arguments
 
 
 class _Interpreted(NamedTuple):
@@ -69,6 +89,7 @@ def _readable(arg: Any) -> Any:
 
 
 def load(binary: Binary) -> _Loaded:
+    native.use_our_launcher()
     try:
         return _Loaded(compiled_kernel(binary))
     except OutOfResources as error:
@@ -76,9 +97,15 @@ def load(binary: Binary) -> _Loaded:
 
 
 def build_launcher(binary: Binary) -> None:
-    """Triton 3.6 takes a second to build a C launcher for each signature. This leaves one in its cache."""
+    """Leave in Triton's cache the C code that launching needs, which takes up to a second to build."""
     kernel = compiled_kernel(binary)
+    native.use_our_launcher()
     driver.active.launcher_cls(kernel.src, kernel.metadata)
+
+
+def build_launchers(binary: Binary) -> None:
+    """Load it, and build Triton's own launcher too, which a decorated kernel needs under a profiler."""
+    getattr(load(binary).run, "tritons", None)
 
 
 def compiled_kernel(binary: Binary, source: Any = None) -> Any:
@@ -91,7 +118,7 @@ def compiled_kernel(binary: Binary, source: Any = None) -> Any:
     kernel = CompiledKernel.__new__(CompiledKernel)
     vars(kernel).update(
         dict.fromkeys(("module", "function", "_run", "_module_pid")),
-        src=source or SimpleNamespace(signature=signature),
+        src=source or native.Stored(signature),
         metadata=metadata,
         packed_metadata=make_backend(metadata.target).pack_metadata(metadata),
         metadata_group={},
@@ -114,23 +141,6 @@ def interpret(request: Request) -> _Interpreted:
     return _Interpreted(entry_of(request.source).kernel)
 
 
-def shortcut(compiled: Any) -> tuple[Callable[..., object], tuple[Any, ...], bool]:
-    """The fastest launch function, its arguments after the grid and stream, and whether values go as a tuple.
-
-    With no scratch memory to allocate, NVIDIA's launcher only rearranges its arguments for a C function.
-    How it does differs between releases, so a copy of it is watched once.
-    """
-    run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
-    if type(run).__name__ == "CudaLauncher" and not any(getattr(run, name, 0) for name in _PER_LAUNCH):
-        probe, value = copy.copy(run), object()
-        seen: list[Any] = []
-        probe.launch = lambda *args: seen.extend(args)
-        probe(2, 3, 5, 7, *fixed, value)
-        if seen[:4] == [2, 3, 5, 7] and seen[-1] in (value, (value,)):
-            return run.launch, tuple(seen[4:-1]), seen[-1] is not value
-    return run, fixed, False
-
-
 def describer(block: Sequence[int], dtype: Any) -> Callable[..., Any]:
     """A function from a shape, strides and a tensor to their descriptor.
 
@@ -145,50 +155,3 @@ def describer(block: Sequence[int], dtype: Any) -> Callable[..., Any]:
         return descriptor
 
     return describe
-
-
-def by_address(kernel: Any) -> Callable[[Descriptors], Callable[..., None]] | None:
-    """Makes functions like the kernel's `run`, which take an address for a descriptor, and encode each once.
-
-    Gives None unless this is NVIDIA's launcher, wrapped as in Triton 3.6 to 3.9, with hardware descriptors.
-    """
-    wrapper, fixed, packs = shortcut(kernel)
-    forms = getattr(kernel.metadata, "tensordesc_meta", None)
-    launch = inspect.isfunction(wrapper) and inspect.getclosurevars(wrapper).nonlocals.get("launcher")
-    if not (launch and forms):
-        return None
-    wrap = sys.modules[type(kernel.run).__module__].wrap_handle_tensordesc
-    kinds, head = list(kernel.src.signature.values()), (0, 0, 0, 0, *fixed)
-    places = [place for place, kind in enumerate(kinds) if kind.startswith("tensordesc")]
-    expanders = {
-        place: (repr(form), wrap(lambda *args: args, {0: kinds[place]}, [form]))
-        for place, form in zip(places, forms, strict=True)
-    }
-
-    def encode(expand: Any, describe: Any, key: tuple[Any, ...]) -> list[Any]:
-        if len(_encoded) >= MOST_ENCODED:
-            _encoded.clear()
-        _, shape, strides, address = key
-        descriptor = describe(shape, strides, SimpleNamespace(data_ptr=address.__index__))
-        found = expand(*head, (descriptor,))[-1] if packs else expand(*head, descriptor)[len(head) :]
-        arguments = _encoded[key] = list(found)
-        return arguments
-
-    def run(encoders: Sequence[Any], *args: Any) -> None:
-        values = [*args[_HEAD:]]
-        for place, form, shape, strides, expand, describe in encoders:
-            key = form, shape, strides, values[place]
-            values[place : place + 1] = _encoded.get(key) or encode(expand, describe, key)
-        if packs:
-            launch(*args[:4], *fixed, values)
-        else:
-            launch(*args[:4], *fixed, *values)
-
-    def bind(descriptors: Descriptors) -> Callable[..., None]:
-        encoders = []
-        for place in reversed(places):  # from the last, since each becomes several arguments
-            (form, expand), (arg, dtype) = expanders[place], descriptors[place]
-            encoders.append((place, form, arg.shape, arg.strides, expand, describer(arg.block, dtype)))
-        return partial(run, encoders)
-
-    return bind

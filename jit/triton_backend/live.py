@@ -1,10 +1,11 @@
 """A kernel in the user's own process, which Triton compiles: its keys, and a short way to launch it."""
 
+import itertools
 import sys
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
-from inspect import Parameter
+from inspect import Parameter, isbuiltin
 from typing import Any, TypeAlias
 
 import torch
@@ -23,10 +24,11 @@ from kernelpick.jit.backend import Request
 from kernelpick.jit.compiler import Compiler
 from kernelpick.jit.fingerprint import fingerprint
 from kernelpick.jit.parallel import Task
+from kernelpick.jit.triton_backend import native
 from kernelpick.jit.triton_backend.ahead import task_for
 from kernelpick.jit.triton_backend.counting.counter import GroupCounter, WorkCounter
 from kernelpick.jit.triton_backend.gluon import is_gluon
-from kernelpick.jit.triton_backend.launch import shortcut
+from kernelpick.jit.triton_backend.native import Mode, Test
 from kernelpick.jit.triton_backend.requests import request_for
 from kernelpick.jit.triton_backend.user_kernels import heuristics_of, layers
 from kernelpick.variants.counts import Counts, Launched, Sizes
@@ -37,6 +39,8 @@ __all__ = [
     "Bind",
     "Direct",
     "LiveKernel",
+    "Test",
+    "in_one_call",
     "is_refusal",
     "watch_plain_launches",
     "with_heuristics",
@@ -47,7 +51,7 @@ Bind: TypeAlias = Callable[..., tuple[Hashable, list[Any]]]
 # Takes those values and the grid. Gives the compiled kernel, or None if only Triton's own path will do.
 Direct: TypeAlias = Callable[[list[Any], Any], Any]
 
-_MOST_INTEGERS = 256
+_MISSING, _serials = object(), itertools.count()
 
 
 class LiveKernel:
@@ -117,93 +121,104 @@ class LiveKernel:
         """Calls with equal keys share a binary, whichever config is added to them.
 
         They also have equal values for the `exact` parameters and, with `sizes`, equal shapes and integers.
-        The function is generated, since a loop over the parameters would take longer than the launch. Its
-        text holds only their names, which Python has already accepted as such.
         """
         backend = BaseBackend if self.interpreted else make_backend(driver.active.get_current_target())
-        scope = {
-            "_kp_device": int if self.interpreted else _device_reader(),
-            "_kp_backend": backend,
-            "_kp_kind": native_specialize_impl,
-            "_kp_size": _layout if strides else _size,
-            "_kp_value": _value,
-            "_kp_type": type,
-            "_kp_int": int,
-            "_kp_text": str,
-        }
-        header, parts = [], ["_kp_device()", "_kp_text(_kp_options) if _kp_options else None"]
-        for place, param in enumerate(self._jit.params):
-            name = param.name
-            scope[f"_kp_default_{place}"] = param.default if param.has_default else None
-            header.append(f"*{name}" if place == self.star else f"{name}=_kp_default_{place}")
-            if param.is_constexpr:
-                parts += [name, f"_kp_type({name})"]  # Python holds that True == 1 == 1.0
-                continue
-            flags = (param.is_const, not param.do_not_specialize, not param.do_not_specialize_on_alignment)
-            kind = f"_kp_kind(_kp_backend, {name}, {', '.join(map(str, flags))})"
-            if name in exact or sizes:
-                integer, other = name, f"({kind}, {'_kp_value' if name in exact else '_kp_size'}({name}))"
-            else:
-                scope[f"_kp_kinds_{place}"] = _IntegerKinds(backend, flags)
-                integer, other = f"_kp_kinds_{place}[{name}]", kind
-            parts.append(f"{integer} if _kp_type({name}) is _kp_int else None if {name} is None else {other}")
-        taken, key, values = map(", ".join, ([*header, "**_kp_options"], parts, self.names))
-        bind: Bind = eval(f"lambda {taken}: (({key}), [{values}])", scope)
-        return bind
+        shared = Mode.SIZES * sizes | Mode.STRIDES * strides | Mode.RANGED * hasattr(backend, "is_within_2gb")
+        params = self._jit.params
+        signature = native.Signature(
+            next(_serials),
+            {param.name: param.num for param in params if param.num != self.star},
+            tuple(param.default if param.has_default else _MISSING for param in params),
+            _MISSING,
+            bytes(shared | _mode(param) | Mode.EXACT * (param.name in exact) for param in params),
+            -1 if self.star is None else self.star,
+            int if self.interpreted else _device_reader(),
+            partial(_describe, backend),
+        )
+        if library := self._library():
+            native.use_our_launcher()
+        return partial(library.bind if library else _bind, signature)
 
-    @cached_property
-    def _by_name(self) -> Callable[[list[Any]], dict[str, Any]]:
-        """`dict(zip(names, values))`, in half the time."""
-        scope: dict[str, Any] = {"blank": dict.fromkeys(self.names).copy}
-        targets = ", ".join(f"named[{name!r}]" for name in self.names)
-        exec(f"def by_name(values): named = blank(); [{targets}] = values; return named", scope)
-        by_name: Callable[[list[Any]], dict[str, Any]] = scope["by_name"]
-        return by_name
+    def _library(self) -> Any:
+        return None if self.interpreted or len(self.names) > native.MOST_VALUES else native.library()
 
     def direct(self, compiled: Any, config: Mapping[str, Any]) -> Direct | None:
         """A launch of what Triton has just compiled and run, for calls with the same key and config."""
-        jit = self._jit
-        if (
-            self.wrapped is not jit
-            or type(jit).run is not JITFunction.run
-            or not hasattr(compiled, "function")
-        ):
+        jit, runtime, device = self._jit, knobs.runtime, self.device_index()
+        plain = self.wrapped is jit and type(jit).run is JITFunction.run
+        if not (plain and hasattr(compiled, "function") and self._library()) or device is None:
             return None
-        names, by_name, runtime, debug = self.names, self._by_name, knobs.runtime, knobs.runtime.debug
-        compilation, instrumentation = knobs.compilation, knobs.compilation.instrumentation_mode
-        own = [(place, config[name]) for place, name in enumerate(names) if name in config]
-        watched = [(scope, name, scope[name]) for (name, _), (_, scope) in jit.used_global_vals.items()]
-        run, fixed, packs = shortcut(compiled)
-        stream, device = driver.active.get_current_stream, self.device_index()
+        # Profilers' hooks, and the error for an edited global, are Triton's to see to.
+        settings = [(jit, "debug"), (runtime, "debug"), (knobs.compilation, "instrumentation_mode")]
+        if compiled.metadata.target.backend == "hip":
+            settings.append((knobs.amd, "use_buffer_ops"))
+        guards: list[tuple[int, Any, Any, Any]] = [
+            *((Test.NO_HOOK, runtime, f"launch_{when}_hook", None) for when in ("enter", "exit")),
+            (Test.ATTRIBUTE_EQUALS, runtime, "add_stages_inspection_hook", None),
+            (Test.ATTRIBUTE_EQUALS, jit, "pre_run_hooks", []),
+            *((Test.ATTRIBUTE_EQUALS, owner, name, getattr(owner, name)) for owner, name in settings),
+            *(
+                (Test.ITEM_IS, scope, name, scope[name])
+                for (name, _), (_, scope) in jit.used_global_vals.items()
+            ),
+        ]
+        run = compiled.run
+        ours = isinstance(run, native.Launcher)
+        return native.Direct(  # type: ignore[return-value]
+            [(test, owner, sys.intern(name), value) for test, owner, name, value in guards],
+            tuple((place, config[name]) for place, name in enumerate(self.names) if name in config),
+            tuple(self.names),
+            dict.fromkeys(self.names),
+            driver.active.get_current_stream,
+            device,
+            run.kernel if ours else native.kernel_for(type(run), compiled.src, compiled.metadata),
+            run,
+            (compiled.function, compiled.packed_metadata, None, None, None),
+            compiled,
+        )
 
-        def launch(values: list[Any], grid: Any) -> Any:
-            # Profilers' hooks, and the error for an edited global, are Triton's to see to.
-            enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
-            if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
-                return None
-            if (
-                jit.pre_run_hooks
-                or runtime.add_stages_inspection_hook
-                or runtime.debug != debug
-                or compilation.instrumentation_mode != instrumentation
-            ):
-                return None
-            for scope, name, value in watched:
-                if scope.get(name) is not value:
-                    return None
-            for place, value in own:
-                values[place] = value
-            if callable(grid):
-                grid = grid(by_name(values))
-            axes = len(grid)
-            y, z = grid[1] if axes > 1 else 1, grid[2] if axes > 2 else 1
-            if packs:
-                run(grid[0], y, z, stream(device), *fixed, tuple(values))
-            else:
-                run(grid[0], y, z, stream(device), *fixed, *values)
-            return compiled
 
-        return launch
+def in_one_call(bind: Bind, decisions: Mapping[Hashable, Any], otherwise: Callable[..., Any]) -> Any:
+    """`otherwise(grid, *args, **kwargs)`, but that C code launches a call whose key has a decision.
+
+    A decision starts with a `Direct`, more guards, and `(owner, name, value)` for each attribute to set.
+    """
+    if isinstance(bind, partial) and isbuiltin(bind.func):
+        return partial(native.library().on_grid, *bind.args, decisions, otherwise)
+    return otherwise
+
+
+def _mode(param: Any) -> int:
+    if param.is_constexpr:
+        return Mode.CONSTANT
+    aligned = not param.do_not_specialize_on_alignment
+    return 0 if param.do_not_specialize else Mode.SPECIALISED | Mode.ALIGNED * aligned
+
+
+def _bind(signature: native.Signature, /, *args: Any, **kwargs: Any) -> tuple[Hashable, list[Any]]:
+    """As the C code's `bind`, for the interpreter."""
+    star, options = signature.star, []
+    given = dict(enumerate(args) if star < 0 else [*enumerate(args[:star]), (star, args[star:])])
+    for name, value in kwargs.items():
+        if (place := signature.places.get(name)) is None:
+            options.append((name, repr(value)))
+        elif given.setdefault(place, value) is not value or place < len(args):
+            raise TypeError(f"{name} is given twice")
+    values = [given.pop(place, default) for place, default in enumerate(signature.defaults)]
+    if given:
+        raise TypeError("there are too many arguments")
+    return (signature.device(), *options, *map(signature.describe, values, signature.modes)), values
+
+
+def _describe(backend: Any, value: Any, mode: int) -> tuple[Any, ...]:
+    if mode & Mode.CONSTANT or value is None or value is _MISSING:
+        return type(value), value  # Python holds that True == 1 == 1.0
+    kind = native_specialize_impl(
+        backend, value, False, bool(mode & Mode.SPECIALISED), bool(mode & Mode.ALIGNED)
+    )
+    if mode & Mode.EXACT:
+        return kind, _value(value), mode & Mode.STRIDES and _layout(value)
+    return kind, mode & Mode.SIZES and (_layout(value) if mode & Mode.STRIDES else _size(value))
 
 
 def with_heuristics(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -212,19 +227,6 @@ def with_heuristics(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     for name, heuristic in heuristics_of(kernel):
         added[name] = heuristic({**dict(zip(kernel.arg_names, args, strict=False)), **added})
     return added
-
-
-class _IntegerKinds(dict[int, str]):
-    """How Triton specialises each recent value of a parameter. A look-up is faster than asking it."""
-
-    def __init__(self, backend: Any, flags: tuple[bool, bool, bool]) -> None:
-        self._backend, self._flags = backend, flags
-
-    def __missing__(self, value: int) -> str:
-        if len(self) >= _MOST_INTEGERS:
-            self.clear()
-        kind = self[value] = sys.intern(repr(native_specialize_impl(self._backend, value, *self._flags)))
-        return kind
 
 
 def _device_reader() -> Callable[[], int]:

@@ -9,8 +9,9 @@ import json
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,12 @@ class Guard:
 
 def is_guarded() -> bool:
     return _guard.get() is not None
+
+
+def guard_again() -> Callable[[], AbstractContextManager[None]]:
+    """Makes a guard like the present one, if there is one, for work that is put off."""
+    guard = _guard.get()
+    return partial(Guard, guard.fallback, guard.may_compile) if guard else nullcontext
 
 
 def folder() -> Path:

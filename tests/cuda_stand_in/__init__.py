@@ -1,6 +1,5 @@
 """A stand-in for the CUDA driver, which shows what Triton's real launcher would hand to an H100."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -11,17 +10,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import run_python, without_gpu
+from support import without_gpu
 
 # Triton's modules do not load without these.
 IDLE = """
-    CtxGetLimit CtxSetCurrent CtxSetLimit DevicePrimaryCtxRetain FuncSetAttribute FuncSetCacheConfig
-    GetErrorString ModuleUnload OccupancyMaxActiveClusters StreamIsCapturing
+    CtxGetLimit CtxSetLimit FuncSetAttribute FuncSetCacheConfig ModuleUnload OccupancyMaxActiveClusters
+    StreamIsCapturing
 """
 
 
-def launched(folder, cases):
-    """Builds the library against the header in Triton's wheel. See `launch.py`."""
+def environment(folder):
+    """Builds the library against the header in Triton's wheel, for a process that imports `device`."""
     if torch.version.hip is not None or torch.cuda.is_available() or not shutil.which("cc"):
         pytest.skip("needs a C compiler, and no real driver")
     headers = Path(find_spec("triton").origin).parent / "backends/nvidia/include"
@@ -29,10 +28,9 @@ def launched(folder, cases):
     flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-I", headers, "-o", "libcuda.so.1"]
     subprocess.run(["cc", *flags, Path(__file__).with_name("cuda.c"), "idle.c"], cwd=folder, check=True)
     (folder / "libcuda.so").symlink_to("libcuda.so.1")
-    env = without_gpu(
+    return without_gpu(
         LD_LIBRARY_PATH=str(folder),
         TRITON_LIBCUDA_PATH=str(folder),
         TRITON_CACHE_DIR=str(folder / "triton"),
         PYTHONPATH=os.pathsep.join(filter(None, sys.path)),
     )
-    return run_python("-m", "cuda_stand_in.launch", json.dumps(cases), env=env).json

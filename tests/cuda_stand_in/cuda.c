@@ -3,10 +3,16 @@
 
 #include "cuda.h"
 
-void (*on_launch)(const char *name, const CUlaunchConfig *config, void **params);
-int encodings;
+// The words are the grid, the block, the shared memory, and four for each attribute.
+void (*on_launch)(const char *name, unsigned *words, int count, void *stream, void **params);
+int encodings, launch_status;
+CUdeviceptr unreachable;
+static _Thread_local CUcontext current;
 
-CUresult cuCtxGetCurrent(CUcontext *context) { return *context = (CUcontext)1, 0; }
+CUresult cuCtxGetCurrent(CUcontext *context) { return *context = current, 0; }
+CUresult cuCtxSetCurrent(CUcontext context) { return current = context, 0; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { return *context = (CUcontext)1, 0; }
+CUresult cuGetErrorString(CUresult error, const char **text) { return *text = "planted", 0; }
 CUresult cuCtxGetDevice(CUdevice *device) { return *device = 0, 0; }
 CUresult cuDeviceGet(CUdevice *device, int index) { return *device = 0, 0; }
 CUresult cuDriverGetVersion(int *version) { return *version = 13000, 0; }
@@ -23,7 +29,7 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
 }
 
 CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdeviceptr address) {
-  return *(CUdeviceptr *)value = address, 0;
+  return *(CUdeviceptr *)value = address, address == unreachable ? CUDA_ERROR_INVALID_VALUE : 0;
 }
 
 // The map holds the address, the options, and three figures for each axis.
@@ -31,6 +37,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
                                 const cuuint64_t *sizes, const cuuint64_t *strides, const cuuint32_t *block,
                                 const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  if (!current) return CUDA_ERROR_INVALID_CONTEXT;
   cuuint64_t words[16] = {(cuuint64_t)address, type | swizzle << 8 | fill << 16};
   for (cuuint32_t axis = 0; axis < rank && axis < 4; axis++) {
     words[2 + 3 * axis] = sizes[axis];
@@ -43,6 +50,14 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **params, void **extra) {
-  on_launch((const char *)function, config, params);
+  if (!current || launch_status) return current ? launch_status : CUDA_ERROR_INVALID_CONTEXT;
+  unsigned words[7 + 4 * 5] = {config->gridDimX,  config->gridDimY,  config->gridDimZ,      config->blockDimX,
+                               config->blockDimY, config->blockDimZ, config->sharedMemBytes};
+  for (unsigned each = 0; each < config->numAttrs; each++) {
+    CUlaunchAttribute *attribute = &config->attrs[each];
+    words[7 + 4 * each] = attribute->id;
+    memcpy(&words[8 + 4 * each], &attribute->value, attribute->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION ? 12 : 4);
+  }
+  if (on_launch) on_launch((const char *)function, words, 7 + 4 * config->numAttrs, config->hStream, params);
   return 0;
 }

@@ -1,11 +1,8 @@
 """What the interpreter never does: the short way to launch, and compiling at a first call."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from kernelpick.decorated.runner import MOST_REMEMBERED
-from kernelpick.jit.triton_backend.launch import shortcut
 from kernelpick.jit.worker import Worker
 
 
@@ -41,24 +38,6 @@ def test_ten_thousand_lengths_need_few_binaries_and_bounded_memory(scene):
 
 def test_sixteen_cold_threads_each_read_their_own_config(scene):
     assert scene("threads_read_their_own_configs") == (64, 4096) * 8
-
-
-@pytest.mark.parametrize("scratch", [0, 128])
-def test_nvidias_launcher_is_passed_by_unless_it_must_allocate(scratch, monkeypatch):
-    from triton.backends.nvidia.driver import CudaLauncher
-
-    monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=None))  # Triton 3.9 looks it up
-    seen, launcher = [], CudaLauncher.__new__(CudaLauncher)
-    sizes = {f"{kind}_scratch_{what}": 0 for kind in ("global", "profile") for what in ("size", "align")}
-    vars(launcher).update(sizes, global_scratch_size=scratch, launch=lambda *args: seen.append(args))
-    vars(launcher).update(launch_cooperative_grid=False, launch_pdl=True, gsan_enabled=False)
-    vars(launcher).update(arg_annotations="annotations", kernel_signature="signature")
-    run, fixed, packs = shortcut(SimpleNamespace(run=launcher, function=11, packed_metadata=(4, 1, 0)))
-    assert (run is launcher, seen) == (bool(scratch), [])
-    if not scratch:
-        run(9, 8, 1, 6, *fixed, *([("x", 64)] if packs else ("x", 64)))
-        launcher(9, 8, 1, 6, 11, (4, 1, 0), None, None, None, "x", 64)
-        assert seen[0] == seen[1]
 
 
 def test_a_first_call_compiles_in_forks_and_a_crash_or_a_hang_costs_one_config(worker, tmp_path):

@@ -54,7 +54,8 @@ def become(arch):
 library = ctypes.CDLL(os.environ["TRITON_LIBHIP_PATH"], ctypes.RTLD_GLOBAL)
 POINTER.in_dll(library, "on_launch").value = ctypes.cast(record, POINTER).value
 hip = HIPDriver()
-hip.get_current_device = lambda: 0
+hip.get_current_device, hip.get_current_stream = lambda: 0, lambda index: STREAM
+hip.get_active_torch_device = lambda: torch.device("cpu")
 driver.set_active(hip)
 become("gfx942")
 device._finder = lambda: lambda: current

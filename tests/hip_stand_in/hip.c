@@ -9,6 +9,8 @@ struct ihipModule_t { char *code; size_t size; };
 struct ihipModuleSymbol_t { hipModule_t module; char *name; };
 
 void (*on_launch)(char *code, size_t size, char *name, unsigned *sizes, void *stream, void **params);
+hipError_t launch_status;
+void *unreachable;
 
 hipError_t hipDriverGetVersion(int *version) { *version = 70100000; return hipSuccess; }
 
@@ -46,10 +48,18 @@ hipError_t hipFuncGetAttribute(int *value, hipFunction_attribute attribute, hipF
 hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
                                  unsigned by, unsigned bz, unsigned lds, hipStream_t stream, void **params,
                                  void **extra) {
+    if (launch_status) return launch_status;
     unsigned sizes[] = {gx, gy, gz, bx, by, bz, lds};
-    on_launch(function->module->code, function->module->size, function->name, sizes, stream, params);
+    if (on_launch) on_launch(function->module->code, function->module->size, function->name, sizes, stream, params);
     return hipSuccess;
 }
+
+hipError_t hipPointerGetAttribute(void *value, hipPointer_attribute which, hipDeviceptr_t address) {
+    *(hipDeviceptr_t *)value = address;
+    return which == HIP_POINTER_ATTRIBUTE_DEVICE_POINTER && address != unreachable ? hipSuccess : hipErrorInvalidValue;
+}
+
+const char *hipGetErrorString(hipError_t error) { return "planted"; }
 
 static hipError_t succeed(void) { return hipSuccess; }
 

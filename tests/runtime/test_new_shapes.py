@@ -52,7 +52,7 @@ class Recorder:
             ]
             self.seen.append((request, repr(plain)))
 
-        return SimpleNamespace(bind=lambda grid: (run, [*grid, None], 3), by_address=None)
+        return SimpleNamespace(bind=lambda grid: (run, [*grid, None], 3))
 
     def outcomes(self, engine, calls, most_traces):
         """Each call's variant, problem, allocations and launches, or its error."""

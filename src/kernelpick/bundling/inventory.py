@@ -138,13 +138,14 @@ def warm_launchers(folders: Sequence[Path] | None) -> tuple[int, str]:
         raise InputError(
             "Triton builds its launchers against the GPU's driver; run this where there is a GPU"
         )
+    from kernelpick.jit.triton_backend.launch import build_launchers
     from kernelpick.jit.triton_backend.own_cache import folder
 
     ours, loaded = ("triton", backend("triton").build(), device.target.arch), 0
     for key, entry in (each for bundle in bundles for each in bundle.items()):
         if read_key(key) == ours and isinstance(binary := decode(entry), Binary):
             with guarding_triton(), suppress(CompileError):  # it does not fit, and will be passed over
-                backend("triton").load(binary)
+                build_launchers(binary)
                 loaded += 1
     if not loaded:
         raise InputError(

@@ -37,6 +37,9 @@ def _run(self: Any, *args: Any, **kwargs: Any) -> Any:
     if runner is None:
         return _triton_run(self, *args, **kwargs)
     self.__dict__.pop("best_config", None)
+    if kwargs.get("warmup") is False:  # as `runner.run`, without passing the arguments on once more
+        del kwargs["warmup"]
+        return runner.on_grid(kwargs.pop("grid"), *args, **kwargs)
     return runner.run(*args, **kwargs)
 
 

@@ -23,7 +23,7 @@ from kernelpick.jit.device import Device, current_device, device_of
 from kernelpick.jit.triton_backend.arguments import encode_all
 from kernelpick.jit.triton_backend.autotuner import cache_key, prune, prunes, report, state_of
 from kernelpick.jit.triton_backend.gluon import NO_INTERPRETER
-from kernelpick.jit.triton_backend.live import Bind, Direct
+from kernelpick.jit.triton_backend.live import Bind, Direct, Test, in_one_call
 from kernelpick.jit.triton_backend.user_kernels import stop_if_reading_a_script
 from kernelpick.runtime.calls import options_to_record, show_if_asked
 from kernelpick.runtime.compiling import guarding_triton, naming_a_miss, serve_from_bundles
@@ -45,8 +45,10 @@ MOST_SPACES = 256  # that a kernel's pruner has made
 class _Warm(NamedTuple):
     """A decision, and what it holds for."""
 
+    direct: Direct | None  # C code reads the first three; see `in_one_call`
+    guards: Sequence[tuple[int, Any, Any, Any]]  # what `_on_grid` checks
+    notes: tuple[tuple[Any, str, Any], ...]  # and what it sets
     choice: Choice
-    direct: Direct | None
     state: dict[str, Any]  # of the config
     entry: Hashable  # the call's key in the autotuner's `cache`
     cached: Any  # what is there
@@ -74,6 +76,7 @@ class Runner:
         self._guard = Lock()
         self._space: Space | None
         self._written: dict[Hashable, Any] = {}  # the entries of the autotuner's `cache` that are ours
+        self._known: dict[Hashable, _Warm] = {}
         self._reset()
         show_if_asked()
 
@@ -97,10 +100,11 @@ class Runner:
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         return partial(self.on_grid, grid)
 
-    def on_grid(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _on_grid(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """For the calls that C code leaves, or all where there is none."""
         try:
             key, values = self._bind(*args, **kwargs)
-            choice, direct, state, entry, cached = self._known[key]
+            direct, _, _, choice, state, entry, cached = self._known[key]
         except (KeyError, TypeError):  # Triton words the error, if the arguments are at fault
             return self._first(args, kwargs, grid, warmup=False)
         own, config = self._autotuner.__dict__, choice.config
@@ -177,13 +181,14 @@ class Runner:
         self._present, self._states = ([*map(read, self._configs or ())] for read in (vars, state_of))
         self._space = self._template
         self._bind: Bind = _unbound
+        self.on_grid: Callable[..., Any] = self._on_grid
         self._reads_sizes = False
         self._resolvers: dict[tuple[Space, Target], KernelResolver] = {}
         self._rewritten: dict[tuple[Any, ...], Space] = {}
         self._forget()
 
     def _forget(self) -> None:
-        self._known: dict[Hashable, _Warm] = {}
+        self._known.clear()  # in place, since a program may keep `kernel[grid]`
         while self._written:
             self._unwrite()
 
@@ -275,8 +280,10 @@ class Runner:
         reads_sizes |= every
         with self._guard:
             if self._bind is _unbound or reads_sizes > self._reads_sizes:
-                self._known, self._reads_sizes = {}, reads_sizes
+                self._known.clear()
+                self._reads_sizes = reads_sizes
                 self._bind = self.live.binder(self._autotuner.keys, sizes=reads_sizes, strides=every)
+                self.on_grid = in_one_call(self._bind, self._known, self._on_grid)
             try:
                 key = self._bind(*call.args, **call.kwargs)[0]
                 hash(key)
@@ -289,12 +296,20 @@ class Runner:
             return
         direct = None if choice.config.pre_hook else self.live.direct(compiled, choice.kwargs)
         direct = self._expiring(key, direct) if expires else direct
+        own, config = vars(self._autotuner), choice.config
+        state, cached = state_of(config), own["cache"].get(entry)
+        guards = [
+            (Test.ITEM_IS, own, "fn", self._fn),
+            (Test.ITEM_EQUALS, own, "configs", self._configs),
+            (Test.ITEM_IS, own, "cache", own["cache"]),
+            (Test.ITEM_IS, own["cache"], entry, cached),
+            (Test.ATTRIBUTE_EQUALS, config, "__dict__", state),
+        ]
+        notes = (self._chosen, "config", config), (self, "_latest", config)
         with self._guard:
             if len(self._known) >= MOST_REMEMBERED:
-                del self._known[next(iter(self._known))]
-            self._known[key] = _Warm(
-                choice, direct, state_of(choice.config), entry, self._autotuner.cache.get(entry)
-            )
+                self._known.pop(next(iter(self._known), None), None)
+            self._known[key] = _Warm(direct, guards, notes, choice, state, entry, cached)
 
     def _expiring(self, key: Hashable, direct: Direct | None) -> Direct:
         launches = itertools.count(1)

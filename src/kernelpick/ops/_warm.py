@@ -29,6 +29,8 @@ def launch(name: str, bind: Callable[..., Bound], tensors: list[Any], *options: 
         refuse_tangents(name, *tensors)
     own = engine(name)
     plans = own._plans
+    if (results := plans.run(tensors, bind, *options)) is not None:
+        return results
     try:
         described = [None if tensor is None else describe(tensor) for tensor in tensors]
         key = (bind, *described, *options, *map(type, options))  # with their types, since True == 1
@@ -47,7 +49,7 @@ def launch(name: str, bind: Callable[..., Bound], tensors: list[Any], *options: 
             )  # a tensor without memory is the likelier cause
             raise
         own._remember(plans, key, plan)
-    return plan._run(tensors, None)
+    return own._run(plans, plan, tensors, bind, *options)
 
 
 def _plan(own: Engine, tensors: list[Any], described: list[Any], bound: Bound) -> Plan:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache, partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
 
 from kernelpick import settings
@@ -28,6 +30,19 @@ if TYPE_CHECKING:
 MOST_PLANS = 4096  # kept for calls that come without one
 _NO_PLAN = "a plan needs a GPU, and there is none; `kernelpick compile` works without one"
 _NO_TARGET = "there is no GPU here, so name a target, such as gfx942 or h100; to a command, give --target"
+
+
+class _Plans(dict[Hashable, "Plan"]):
+    """An engine's plans by call. Those that C code can launch are in `warm` too, under that code's keys."""
+
+    def __init__(self) -> None:
+        self.warm: dict[Hashable, Any] = {}
+        # Takes a list of tensors and the rest of the key. Gives the results, or None if it launched nothing.
+        self.run: Callable[..., Any] = lambda *_: None
+
+    def clear(self) -> None:
+        super().clear()
+        self.warm.clear()
 
 
 class Engine:
@@ -147,28 +162,27 @@ class Engine:
             return disable(self.__call__)(*tensors, **named)
         signature, scalars = self._spec.signature, self._scalars
         values = {name: named.pop(name) for name in [*named] if name in scalars} if named else {}
-        arranged = arrange(signature, tensors, named)
+        arranged, plans = arrange(signature, tensors, named), self._plans
+        self._check_call(arranged)
+        if (results := plans.run(arranged, *values, *values.values())) is not None:
+            return results
         try:
             described = (*[None if tensor is None else describe(tensor) for tensor in arranged],)
         except (AttributeError, RuntimeError, NotImplementedError):
-            self._check_call(arranged)  # these word the error
-            self._check_memory(arranged)
+            self._check_memory(arranged)  # this words the error
             raise
         key: tuple[Any, ...] = described
         if values:  # as given, since checking them takes time; with their types, since True == 1
             key = (key, *values, *values.values(), *map(type, values.values()))
-        plans = self._plans
         try:
             plan = plans.get(key)
         except TypeError:  # a list, or else a value that `normalise` refuses
             values = {name: signature.symbols[name].normalise(each) for name, each in values.items()}
             return self(*arranged, **values)
         if plan is None:
-            self._check_call(arranged)
             plan = self._plan_for_call(arranged, described, values)
             self._remember(plans, key, plan)
-        plan._check_call(arranged)
-        return plan._run(arranged, None)
+        return self._run(plans, plan, arranged, *values, *values.values())
 
     def __repr__(self) -> str:
         return f"<Engine {self.name}>"
@@ -184,16 +198,26 @@ class Engine:
         return reopen, (address_of(self), self._configured)
 
     def _check_call(self, tensors: Sequence[Any]) -> None:
-        from kernelpick.jit.launch_checks import check_call
-
-        check_call(self.name, self._spec.signature.tensors, tensors)
+        _checks().check_call(self.name, self._spec.signature.tensors, tensors)
 
     def _check_memory(self, tensors: Sequence[Any]) -> None:
-        from kernelpick.jit.launch_checks import check_memory
+        _checks().check_memory(self._spec.signature.tensors, tensors)
 
-        check_memory(self._spec.signature.tensors, tensors)
+    def _run(self, plans: _Plans, plan: Plan, tensors: list[Any], *others: Any) -> Any:
+        """Launch a call that `plans.run` declined, and have it take the next one like it."""
+        if (
+            (library := plan._library)
+            and (key := library.plan_key(tensors, *others))
+            and key not in plans.warm
+        ):
+            if not plans.warm:
+                plans.run = partial(library.run_plan, plans.warm)
+            self._remember(plans.warm, key, plan._for_library())
+            if (results := plans.run(tensors, *others)) is not None:
+                return results
+        return plan._run(tensors, None)
 
-    def _remember(self, plans: dict[Hashable, Plan], key: Hashable, plan: Plan) -> None:
+    def _remember(self, plans: dict[Hashable, Any], key: Hashable, plan: Any) -> None:
         with self._guard:
             if len(plans) >= MOST_PLANS:
                 del plans[next(iter(plans))]
@@ -201,7 +225,7 @@ class Engine:
 
     def _forget_plans(self) -> None:
         # A new dict, so that a plan which another thread is still making goes into the old one.
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans = _Plans()
         self._traces = Traces()
 
     def _plan_for_call(
@@ -280,6 +304,12 @@ class Engine:
         values = {name: each for name, each in named.items() if name not in given}
         layouts, device = layouts_of(signature, arrange(signature, tensors, given))
         return signature.problem(values, layouts), device
+
+
+@cache
+def _checks() -> Any:
+    """They import torch, which a pick does not need. An import statement would slow every call."""
+    return import_module("kernelpick.jit.launch_checks")
 
 
 def _device(handle: Any, lack: str = _NO_PLAN) -> Device:
