@@ -42,6 +42,13 @@ def test_the_interpreter_says_that_it_cannot_run_them():
     ):
         gluon_templates.launch_double(torch.zeros(8), torch.zeros(8))
 
+    @kp.template(key=[], enum={"BLOCK": [128]})
+    def function(x, *, BLOCK):
+        gluon_templates.double.fn[(1,)](x, x, len(x), BLOCK)
+
+    with pytest.raises(RuntimeError, match="cannot run a Gluon kernel"):
+        function(torch.zeros(8))
+
 
 def test_explain_says_that_the_general_model_does_not_read_them(calls, cli):
     found = cli("explain", f"{FILE}:double", "--calls", calls, "--target", "gfx942", "--json").json

@@ -17,7 +17,7 @@ from kernelpick.decorated.measuring import KernelTrials
 from kernelpick.decorated.runner import MOST_REMEMBERED, PATIENCE, Runner
 from kernelpick.decorated.space import Choice, Space
 from kernelpick.jit.agreement import bits
-from kernelpick.jit.backend import MissingBinaryError
+from kernelpick.jit.backend import MissingBinaryError, interpreting
 from kernelpick.jit.copies import tensors_in
 from kernelpick.jit.meta_tensors import EMPTY
 from kernelpick.jit.parallel import Task
@@ -233,4 +233,6 @@ def _noted(error: Exception, name: str, variant: Variant) -> Exception:
     error.add_note(f"kernelpick called {name} with {variant}")
     if _NO_MEMORY in str(error):
         error.add_note("It also calls it on meta tensors, so a tensor that it keeps must be kept by device")
+    if interpreting() and "active drivers" in str(error):
+        error.add_note("Triton's interpreter has no driver, and cannot run a Gluon kernel")
     return error
