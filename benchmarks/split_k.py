@@ -25,6 +25,7 @@ from kernelpick.runtime.models import installed_path
 TILES = [(16, 32, 256, 4), (16, 64, 128, 4), (16, 128, 128, 4), (32, 64, 128, 4), (64, 32, 128, 4)]
 TILES += [(64, 64, 128, 4), (64, 128, 64, 4), (128, 64, 64, 4), (128, 128, 64, 8)]
 FIELDS = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps")
+CALLS = 100  # in a burst, and bursts of each side
 
 
 @triton.jit(do_not_specialize=["m", "steps"])
@@ -137,12 +138,12 @@ def warm():
     bare, config = linear.__wrapped__, linear.best_config.all_kwargs()
     config.pop("num_ctas", None)
     sides, bursts = [lambda: bare(x, weight, **config), lambda: linear(x, weight)], [[], []]
-    for _, (call, times) in itertools.product(range(200), zip(sides, bursts, strict=True)):
+    for _, (call, times) in itertools.product(range(CALLS), zip(sides, bursts, strict=True)):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(50):
+        for _ in range(CALLS):
             call()
-        times.append(1e6 * (time.perf_counter() - start) / 50)
+        times.append(1e6 * (time.perf_counter() - start) / CALLS)
     added = median(ours - theirs for theirs, ours in zip(*bursts, strict=True))
     print(f"the bare function takes {median(bursts[0]):.1f} us, and a warm call adds {added:.2f} us")
 

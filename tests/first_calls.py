@@ -142,3 +142,19 @@ def function_call(folder):
     assert compiles.read_text().count("True") <= 1
     launches = sum(id(x) in launch[-1] for launch in driver.launches)
     return {"pick": two_steps.best_config.kwargs["BLOCK"], "compiles": lines, "on_own_tensor": launches}
+
+
+def function_gives_way():
+    """The pick and the launches, if the first choice's second kernel does not compile: in place, and not."""
+    driver, steps, seen = recording_driver.install(), two_steps.__wrapped__, []
+    zero.device_caches.clear(), fill.device_caches.clear()
+    function.current_device = lambda: runner.device_of(torch.device("cpu"))
+    for body in (
+        lambda x, *, BLOCK: steps(x, BLOCK=BLOCK),
+        lambda x, *, BLOCK: steps(x.clone(), BLOCK=BLOCK),
+    ):
+        driver.launches.clear()
+        with patch.object(resolver.Resolver, "_ranked", lambda self, *_: iter(self.spec.expand({}))):
+            (template := kp.template(key=[], enum={"BLOCK": [256, 128]})(body))(torch.zeros(256))
+        seen.append((template.best_config.kwargs["BLOCK"], len(driver.launches)))
+    return seen

@@ -43,6 +43,8 @@ def encode(value: Any) -> Any:
             return {"namedtuple": [type(value).__name__, encode_all(value._asdict())]}  # type: ignore[attr-defined]
         case tuple() | list():
             return {"list" if isinstance(value, list) else "tuple": [*map(encode, value)]}
+        case dict() if all(isinstance(name, str) for name in value):
+            return {"dict": encode_all(value)}
         case TensorDescriptor():
             return {"descriptor": encode_all(vars(value))}
         case TensorWrapper():
@@ -76,6 +78,8 @@ def decode(stored: Any) -> Any:
             return tuple(map(decode, items))
         case {"list": items}:
             return list(map(decode, items))
+        case {"dict": items}:
+            return decode_all(items)
         case {"descriptor": fields}:
             descriptor = object.__new__(TensorDescriptor)  # its block may be one that a hook has yet to set
             vars(descriptor).update(decode_all(fields))

@@ -13,9 +13,11 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from kernelpick.forks import Lock
-from kernelpick.jit.copies import map_tensors
+from kernelpick.jit.copies import map_tensors, tensors_in
+from kernelpick.jit.device import current_device
 from kernelpick.jit.meta_tensors import OnMeta, addressed
 from kernelpick.jit.triton_backend.live import LiveKernel
+from kernelpick.jit.triton_backend.writes import written_by
 from kernelpick.variants.counts import UnreadableError
 from kernelpick.variants.target import Target
 
@@ -55,6 +57,22 @@ class DryRun(NamedTuple):
     arguments: Mapping[str, Any]  # the stand-ins that it was given
     result: Any
 
+    @property
+    def written(self) -> list[torch.Tensor]:
+        """The stand-ins that it may change: all of them, if anything is unread."""
+        targets = [
+            value
+            for each in self.launches
+            for name, value in each.kernel.values(each.args, each.kwargs).items()
+            if name in written_by(each.kernel.function)
+        ]
+        storages = {each.untyped_storage()._cdata for each in tensors_in(targets)}
+        return [
+            each
+            for each in tensors_in(self.arguments)
+            if self.unread or each._version or each.untyped_storage()._cdata in storages
+        ]
+
 
 def dry_runs(
     function: Any, arguments: Mapping[str, Any], configs: Sequence[Mapping[str, Any]], target: Target
@@ -65,9 +83,9 @@ def dry_runs(
     with skipping_launches(target) as (launches, unread), torch.inference_mode(False), torch.no_grad():
         while len(runs) < len(configs):
             mode, config = OnMeta(guesses), configs[len(runs)]
-            given = map_tensors(mode.like, dict(arguments))
             launches[:], unread[:] = [], [GUESSED] * guesses
             try:
+                given = map_tensors(mode.like, dict(arguments))
                 with mode:
                     result = function(**given, **config)
             except Exception as error:
@@ -109,10 +127,11 @@ def skipping_launches(target: Target) -> Iterator[tuple[list[Launch], list[str]]
         name = getattr(kernel, "base_fn", None) or kernel.func
         unread.append(f"the launch of {name.__name__}, which is not a plain Triton kernel")
 
+    index, properties = _gpu(target)
     patches: list[tuple[Any, str, Callable[..., Any]]] = [
         (JITFunction, "run", launch),
-        (torch.cuda, "get_device_properties", lambda device=None: _properties(target)),
-        (torch.cuda, "current_device", lambda: 0),
+        (torch.cuda, "get_device_properties", lambda device=None: properties),
+        (torch.cuda, "current_device", lambda: index),
         (torch.cuda.device, "__init__", lambda context, device: context.__dict__.update(idx=-1, prev_idx=-1)),
         *((each, "run", skip) for each in _subclasses(Autotuner)),
         *(
@@ -142,10 +161,13 @@ def _subclasses(kind: Any) -> list[type]:
     return [kind, *(each for child in kind.__subclasses__() for each in _subclasses(child))]
 
 
-def _properties(target: Target) -> Any:
+def _gpu(target: Target) -> tuple[int, Any]:
+    """Its index and properties. A function may keep them, so they are the real ones if it is here."""
+    if (here := current_device()) and here.handle.type == "cuda" and here.target.arch == target.arch:
+        return here.handle.index, torch.cuda.get_device_properties(here.handle)
     digits = target.arch.removeprefix("sm_").removeprefix("gfx")
     nvidia = target.vendor == "nvidia"
-    return SimpleNamespace(
+    return 0, SimpleNamespace(
         name=target.product,
         gcnArchName=target.arch,
         major=int(digits[: -1 if nvidia else -2]),

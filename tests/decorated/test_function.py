@@ -11,6 +11,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -19,6 +20,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import kernelpick as kp
 from kernelpick.jit.device import current_device
+from kernelpick.jit.triton_backend.counting.functions import LaunchCounter
 from kernelpick.jit.triton_backend.dry_run import GUESSED, dry_runs
 from kernelpick.jit.triton_backend.writes import written_by
 from kernelpick.jit.worker import Worker
@@ -218,6 +220,22 @@ def test_the_general_model_adds_up_a_variants_launches(load):
     ]
 
 
+@triton.jit
+def copy_span(x, span, BLOCK: tl.constexpr):
+    at = x + tl.program_id(0) * span + tl.arange(0, BLOCK)
+    tl.store(at, tl.load(at))
+
+
+@pytest.mark.parametrize(("gap", "vector"), [(0, 8), (1, 1)])
+def test_an_integer_that_host_code_derives_from_the_variant_keeps_its_alignment(gap, vector):
+    def host(x, BLOCK):
+        copy_span[(8,)](x, BLOCK + gap, BLOCK)
+
+    runs = dry_runs(host, {"x": meta(2**16)}, [{"BLOCK": 1024}, {"BLOCK": 2048}], find_target("h100"))
+    (launched,) = LaunchCounter()(runs)
+    assert all(np.all(each.vector == vector) for each in launched.counts.accesses)
+
+
 def test_a_dry_run_stands_in_for_the_device_and_skips_other_autotuners():
     tuned = [
         each([triton.Config({"BLOCK": n}) for n in (16, 32)], [])(add)
@@ -313,7 +331,10 @@ def test_a_first_call_compiles_each_binary_once_in_forks_and_a_bundle_serves_it(
         }
         worker = Worker(env | {"TRITON_CACHE_DIR": f"{tmp_path}/{name}-triton", **settings})
         try:
-            return worker.call("first_calls:function_call", str(tmp_path), timeout=200)
+            found = worker.call("first_calls:function_call", str(tmp_path), timeout=200)
+            if name == "first":  # only a variant that changes no argument may start, and then give way
+                assert worker.call("first_calls:function_gives_way", timeout=200) == ((128, 2), (128, 3))
+            return found
         finally:
             worker.close()
 

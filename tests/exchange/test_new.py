@@ -1,3 +1,6 @@
+import runpy
+import tomllib
+
 import pytest
 import torch
 
@@ -63,3 +66,50 @@ def test_a_folder_with_a_shipped_name_is_not_passed_over_in_silence(cli, tmp_pat
     cli("new", "rms_norm")
     with pytest.warns(kp.KernelpickWarning, match=r"write \./rms_norm"):
         assert kp.engine("rms_norm").name == "kernelpick:rms_norm"
+
+
+@pytest.fixture
+def package(cli, tmp_path):
+    ran = cli("new", tmp_path / "sums", "--form", "function", "--name", "acme:col-sums")
+    assert (ran.code, sorted(each.name for each in (tmp_path / "sums").iterdir())) == (
+        0,
+        ["pyproject.toml", "src"],
+    )
+    return tmp_path / "sums/src/acme_col_sums/__init__.py"
+
+
+def test_the_function_comes_first_and_every_variant_is_right(cli, package, tmp_path, device):
+    assert cli("new", tmp_path / "json").out.startswith("Wrote a function template, in the package my_json_k")
+    assert tomllib.loads((tmp_path / "sums/pyproject.toml").read_text())["project"]["name"] == "acme_col_sums"
+    sums, x = runpy.run_path(package)["column_sums"], torch.randn(260, 40, device=device)
+    variants = kp.rank(sums, None, (x,))
+    assert {each.metadata["PARTS"] for each in variants} == {1, 8, 64}
+    for variant in variants:
+        torch.testing.assert_close(sums.using(variant)(x), x.sum(0), atol=1e-4, rtol=1e-4)
+
+
+def test_validate_reads_a_function_without_running_it(cli, package, folder):
+    name, text = f"{package}:column_sums", package.read_text()
+    assert [len(cli("validate", folder, "--json").json[each]) for each in ("engines", "functions")] == [1, 1]
+    assert cli("validate", name).out == f"{name}: 9 variants\nNo faults in 1 template.\n"
+    package.write_text(f"{text}\nraise SystemExit(3)")
+    for path in (package, package.parents[2]):
+        assert cli("validate", path, "--json").json["functions"] == [{"name": name, "variants": 9}]
+    package.write_text(text.replace("[1, 8, 64]", "sorted({1, 8})"))
+    assert f"name it as {name}" in cli("validate", package).out
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ('{"PARTS"', '{"PART"', "no parameter 'PART'"),
+        ("<= x_0", "<= y_0", "y_0"),
+        ("PARTS == 1 or PARTS * ROWS <= x_0", "PARTS > 64", "leave no variant"),
+        ("constraints=", "constrains=", "constrains"),
+        ("    return out", "  return out", "cannot be read"),
+    ],
+)
+def test_validate_names_a_functions_fault(cli, package, old, new, words):
+    package.write_text(package.read_text().replace(old, new))
+    said = cli("validate", package.parents[2]).refused()
+    assert words in said and said.startswith(f"error: {package}")

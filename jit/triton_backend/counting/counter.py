@@ -179,7 +179,7 @@ class _Arguments:
             if param.is_constexpr:
                 return symbol
             symbol.runtime = True
-            plain = param.do_not_specialize or param.do_not_specialize_on_alignment or np.ndim(value)
+            plain = param.do_not_specialize or param.do_not_specialize_on_alignment
             return scalar(tl.int32, base=symbol, align=1 if plain else graph.apply(known_divisor, symbol))
         if isinstance(value, tuple | list):
             parts = [self.held(f"{name}.{place}", each, param) for place, each in enumerate(value)]

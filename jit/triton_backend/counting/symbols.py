@@ -92,9 +92,10 @@ def divisor(value: Any) -> Any:
     return whole & -whole
 
 
-def known_divisor(value: int) -> int:
+def known_divisor(value: Any) -> int:
     """Of an argument that is no constexpr, the compiler learns only whether 16 divides it."""
-    return 1 if value % ALIGNMENT else ALIGNMENT
+    rest = value % ALIGNMENT  # a column, if host code works it out from the config
+    return 1 if (rest if type(rest) is int else rest.any()) else ALIGNMENT
 
 
 def now(number: Number) -> Any:

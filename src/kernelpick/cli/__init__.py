@@ -17,7 +17,7 @@ from kernelpick.variants.errors import InputError, KernelpickError
 COMMANDS = {
     "demo": ("demo:run", "Pick, compile and check the GEMMs of Llama 3 8B, on whatever hardware is here."),
     "doctor": ("doctor:doctor", "Check the GPU, compilers, cache and models, and say how to fix each gap."),
-    "new": ("exchange:new", "Write a small working engine, to start your own from."),
+    "new": ("exchange:new", "Write a small function template and engine, to start your own from."),
     "validate": ("catalog:validate", "Report every fault in descriptors. No kernel's code is run."),
     "expand": ("catalog:expand", "List an engine's variants, with their ids."),
     "explain": ("catalog:explain", "Show which variant wins a problem, and why."),

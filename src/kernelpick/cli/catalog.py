@@ -1,5 +1,6 @@
 """The commands that look at an engine, with no GPU: `validate`, `expand`, `explain` and `compile`."""
 
+import itertools
 import json
 import os
 import sys
@@ -32,6 +33,7 @@ from kernelpick.runtime import registry
 from kernelpick.runtime.engine import Engine
 from kernelpick.runtime.resolver import Build
 from kernelpick.validation import folders as validation
+from kernelpick.validation.functions import check_spec
 from kernelpick.variants.errors import InputError, suggest, warn
 
 MOST_SHOWN = 40  # of the things that need hipDNN, of which a large pack has thousands
@@ -43,12 +45,15 @@ ProblemOption = Annotated[
 
 def validate(
     paths: Annotated[
-        list[str], typer.Argument(metavar="PATH...", help="Folders, descriptor files, or engines' names.")
+        list[str],
+        typer.Argument(metavar="PATH...", help="Folders, files, engines' names, or file.py:kernel."),
     ],
     as_json: JsonOption = False,
 ) -> None:
-    found = [path for each in paths for path in _locate(each)]
-    report = sum(map(validation.validate, dict.fromkeys(found)), validation.Report())
+    kernels = {each: kernel.spec for each in paths if (kernel := find_decorated(each))}
+    found = [path for each in paths if each not in kernels for path in _locate(each)]
+    imported = validation.Report(functions=[*itertools.starmap(check_spec, kernels.items())])
+    report = sum(map(validation.validate, dict.fromkeys(found)), imported)
     faults = report.of_kind("fault")
     if as_json:
         print_json(report.to_json())
@@ -85,6 +90,11 @@ def _print(report: validation.Report) -> None:
         print(f"not runnable here: {len(needs) - MOST_SHOWN:,} more, which --json lists")
     if faults := report.of_kind("fault"):
         print(*(printable(f"error: {fault}") for fault in faults), sep="\n", file=sys.stderr)
+        return
+    for function in report.functions:
+        print(printable(f"{function.name}: {counted(function.variants, 'variant')}"))
+    if not report.files:
+        print(f"No faults in {counted(len(report.functions), 'template')}.")
         return
     for engine in report.engines:
         sizes = [counted(engine.packs, "pack"), counted(engine.templates, "template")]

@@ -29,6 +29,7 @@ from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target, find_target
 
 _USUAL_ARCH = "gfx942"
+_FORMS = ("function", "descriptors")
 _FAILURES_SHOWN = 5
 _UNSAMPLED = "no sample problem admits it, or its pack runs only when named; give -p, or --knob pack=NAME"
 _MANY = 50  # kernels to compile, which is worth a word
@@ -37,13 +38,28 @@ _MANY = 50  # kernels to compile, which is worth a word
 def new(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     name: Annotated[str | None, typer.Option(help="The engine's vendor:name. Default: local:DIR.")] = None,
+    form: Annotated[
+        str | None, typer.Option(help="Write only the `function`, or only the `descriptors`.")
+    ] = None,
 ) -> None:
-    name = write_starter(folder, name)
-    path = printable(shlex.quote(str(folder) if folder.is_absolute() else f"./{folder}"))
-    print(f"Wrote the engine {name}. Try:\n")
-    print(f"  kernelpick validate {path}")
-    print(f"  kernelpick explain {path} --target gfx942 -p n=1000000,dtype=fp16")
-    print(f"  kernelpick sweep {path} --budget 1m")
+    if form not in (None, *_FORMS):
+        raise InputError(f"--form is {form!r}; write {' or '.join(_FORMS)}")
+    name, module = write_starter(folder, name, [form] if form else _FORMS)
+    start = str(folder) if folder.is_absolute() else f"./{folder}"
+    path, file = (printable(shlex.quote(each)) for each in (start, f"{start}/{module}"))
+    if form != "descriptors":
+        print(f"Wrote a function template, in the package {module.parent.name}. Try:\n")
+        print(f"  kernelpick validate {path}")
+        print(f"  kernelpick explain {file}:column_sums --target gfx942 -p x_0=8192,x_1=1024,x_dtype=fp16")
+        print(f"  pip install -e {path}")
+        print(f"  kernelpick tune -- python -c 'import {module.parent.name} as m; m.check(1000, 300)'")
+    if form is None:
+        print("\nThe files at the top are the other form, descriptors; --form writes only one.")
+    if form != "function":
+        print(f"Wrote the engine {name}. Try:\n")
+        print(f"  kernelpick validate {path}")
+        print(f"  kernelpick explain {path} --target gfx942 -p n=1000000,dtype=fp16")
+        print(f"  kernelpick sweep {path} --budget 1m")
 
 
 def import_configs(

@@ -132,7 +132,7 @@ class Function:
     def __init__(self, kernel: Kernel, runner: Runner) -> None:
         self.fn, self._runner, self._token = kernel, cast(FunctionRunner, runner), str(next(_numbers))
         self.__signature__ = self._runner.function.signature
-        update_wrapper(self, self._runner.function.function, updated=())
+        update_wrapper(self, self._runner.function.body, updated=())
         _functions[self._token] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -178,7 +178,7 @@ class Function:
             raise TypeError(f"{space.spec.name}{self.__signature__}: {error}") from None
         arguments = runner.function.values(args, kwargs)
         if is_dry_running():  # of another function, whose launches these will do for
-            return runner.function.function(**arguments, **space.choice(space.spec.expand({})[0]).kwargs)
+            return runner.function.body(**arguments, **space.choice(space.spec.expand({})[0]).kwargs)
         if any(map(is_fake, tensors_in(arguments))):
             from kernelpick.decorated.function_operator import call_as_operator  # it imports SymPy
 
@@ -188,6 +188,8 @@ class Function:
 
 def _traced_call(token: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Dynamo puts this in its graph unread, and then calls it with fake tensors."""
+    if not tensors_in([args, kwargs]):  # nothing would tell a trace from a call
+        raise InputError("under torch.compile, a function template needs a tensor among its arguments")
     disable: Any = torch.compiler.disable
     return disable(_functions[token].__call__)(*args, **kwargs)
 
@@ -250,7 +252,7 @@ def template(
 
     def decorate(fn: Any) -> Kernel | HostKernel | Function:
         is_plain, kind = _is_plain(fn), kind_of(fn)
-        function = fn if is_plain else _live(fn).function
+        function = inspect.unwrap(fn) if is_plain else _live(fn).function
         if not (enum or grid_variants) or not all(
             isinstance(each, list | tuple | range) and each for each in (enum or {}).values()
         ):

@@ -33,7 +33,11 @@ class PlainFunction:
         """Some variants have no value for the `partial_fields`."""
         self.wrapped: Any = self
         self.interpreted = interpreting()
-        self.function = self.fn = function
+        self.body, self.function = (
+            function,
+            inspect.unwrap(function),
+        )  # with any other decorators, and without
+        self.fn = self.function
         self._frontend = Frontend(read=partial(_definitions, function.__module__.partition(".")[0]))
         name, params = function.__name__, dict(inspect.signature(function).parameters)
         takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in params.values())
@@ -59,11 +63,11 @@ class PlainFunction:
 
     @cached_property
     def code(self) -> str:
-        return fingerprint(self.function, self._frontend)
+        return fingerprint(self.body, self._frontend)
 
     @property
     def draws_random(self) -> bool:
-        return draws_random(self.function, self._frontend)
+        return draws_random(self.body, self._frontend)
 
     def device_index(self) -> int | None:
         """Raises RuntimeError if there is no device, as Triton does."""
@@ -78,7 +82,7 @@ class PlainFunction:
 
     def dry_run(self, arguments: Mapping[str, Any], target: Target) -> DryRun:
         """`arguments` include a config. Raises UnreadableError."""
-        return dry_runs(self.function, arguments, [{}], target)[0]
+        return dry_runs(self.body, arguments, [{}], target)[0]
 
     def group_counter(
         self, configs: Sequence[Mapping[str, Any]], target: Target
@@ -92,7 +96,7 @@ class PlainFunction:
             # One decision asks several times.
             if (found := latest.get(key := repr(_described([*arguments.values()], True)))) is None:
                 try:
-                    found = counter(dry_runs(self.function, arguments, configs, target))
+                    found = counter(dry_runs(self.body, arguments, configs, target))
                 except UnreadableError as error:
                     found = str(error)
                 latest = {key: found}
@@ -124,7 +128,7 @@ class PlainFunction:
         holds only their names, which Python has already accepted as such.
         """
         scope = {
-            "_kp_device": int if self.interpreted else getattr(torch._C, "_cuda_getDevice", int),
+            "_kp_device": int if self.device_index() is None else torch._C._cuda_getDevice,
             "_kp_defaults": self.defaults,
             "_kp_other": _described,
             "_kp_type": type,
@@ -151,7 +155,7 @@ class PlainFunction:
 
     def direct(self, result: Any, config: Mapping[str, Any]) -> Callable[..., Any]:
         """What a later call with the same key runs."""
-        return partial(self.function, **config)
+        return partial(self.body, **config)
 
 
 def _described(value: Any, sizes: bool) -> Any:

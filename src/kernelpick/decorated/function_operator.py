@@ -16,7 +16,6 @@ from kernelpick.heuristics.pick.counted import MOST_COUNTED
 from kernelpick.heuristics.pick.rules import PickOptions
 from kernelpick.jit.copies import tensors_in
 from kernelpick.jit.triton_backend.dry_run import DryRun, dry_runs, skipping_launches
-from kernelpick.jit.triton_backend.writes import written_by
 from kernelpick.runtime.engine import target_of
 from kernelpick.variants.counts import UnreadableError
 from kernelpick.variants.errors import InputError
@@ -70,7 +69,8 @@ def call_as_operator(runner: FunctionRunner, call: Callable[..., Any], arguments
 
     def fake(*given: Any) -> Any:
         results = new_tensors(_fake_result(runner, named, given))
-        return _packed([tensors_in(given)[0].new_empty(each.shape, dtype=each.dtype) for each in results])
+        like = min(tensors_in(given), key=lambda each: each.is_cpu)
+        return _packed([like.new_empty(each.shape, dtype=each.dtype) for each in results])
 
     kinds = [
         "SymInt"
@@ -108,7 +108,7 @@ def _fake_result(runner: FunctionRunner, named: Callable[..., dict[str, Any]], g
     config = runner.space.choice(runner.space.variants(target)[0]).kwargs
     if shapes:
         with suppress(Exception), shapes.ignore_fresh_unbacked_symbols(), skipping_launches(target):
-            result = runner.function.function(**named(given), **config)
+            result = runner.function.body(**named(given), **config)
             if not free_unbacked_symbols([size for each in tensors_in(result) for size in each.shape]):
                 return result
     for each in sizes:
@@ -137,7 +137,7 @@ def _dry_runs(
         variants = resolver.selector(problem).counted(problem, options)
         try:
             configs = [runner.space.choice(each).kwargs for each in variants[:most]]
-            return dry_runs(runner.function.function, arguments, configs, target)
+            return dry_runs(runner.function.body, arguments, configs, target)
         except UnreadableError as error:
             raise InputError(
                 f"torch.compile cannot take {runner.space.spec.name}: kernelpick could not read {error}. "
@@ -146,21 +146,10 @@ def _dry_runs(
 
 
 def _effects(runner: FunctionRunner, runs: Sequence[DryRun]) -> _Effects:
-    """Where anything was guessed or skipped, every tensor may be written."""
     written: set[int] = set()
-    for launches, unread, arguments, _ in runs:
-        targets = [
-            value
-            for each in launches
-            for name, value in each.kernel.values(each.args, each.kwargs).items()
-            if name in written_by(each.kernel.function)
-        ]
-        storages = {each.untyped_storage()._cdata for each in tensors_in(targets)}
-        for place, each in enumerate(pytree.tree_leaves(arguments)):
-            if isinstance(each, torch.Tensor) and (
-                unread or each._version or each.untyped_storage()._cdata in storages
-            ):
-                written.add(place)
+    for run in runs:
+        changed = {*map(id, run.written)}
+        written |= {at for at, each in enumerate(pytree.tree_leaves(run.arguments)) if id(each) in changed}
     places = {id(each): place for place, each in enumerate(pytree.tree_leaves(runs[0].arguments))}
     parts, structure = pytree.tree_flatten(runs[0].result)
     for each in (each for each in parts if not isinstance(each, torch.Tensor | None)):

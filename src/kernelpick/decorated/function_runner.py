@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, cast
 
@@ -40,6 +40,10 @@ class FunctionTrials(KernelTrials):
         self._function = cast(PlainFunction, self._live)
         self._returned: dict[Variant, list[tuple[torch.Size, torch.dtype] | None]] = {}
         self._raised: dict[Variant, Exception] = {}
+        # Host code may read lengths from the CPU. Such a tensor is copied for each run, and not compared.
+        others = () if self._device.handle.type == "cpu" else self._call.tensors.items()
+        self._on_host = {name: each for name, each in others if getattr(each, "is_cpu", False)}
+        self._arguments |= dict.fromkeys(self._on_host)
 
     def measure(self, variants: Sequence[Variant]) -> Measured | None:
         """If every variant raises, the fault is the caller's, who gets the function's own error."""
@@ -71,26 +75,25 @@ class FunctionTrials(KernelTrials):
     def _draws_random(self) -> bool:
         return self._function.draws_random
 
-    def _follows_addresses(self) -> bool:
+    def _names_in_kernels(self, variant: Variant) -> Collection[str]:
         with suppress(UnreadableError):
-            kernels = [
-                each.kernel.function
-                for each in self._launches(next(iter(self._space.variants(self._device.target))))
-            ]
-            return any("pointer_type" in each.__code__.co_names for each in kernels)
-        return "data_ptr" in self._function.function.__code__.co_names
+            codes = [each.kernel.function.__code__ for each in self._launches(variant)]
+            return {name for code in codes for name in code.co_names}
+        return ()
 
     def _tasks(self, variant: Variant, copies: Any) -> list[Task | None]:
         return [each.kernel.task(*each.arguments, default_compiler()) for each in self._launches(variant)]
 
     def _run(self, variant: Variant, copies: Any) -> Any:
+        given = copies | {name: each.clone() for name, each in self._on_host.items()}
         try:
             with naming_a_miss(variant, "measuring"):
-                result = self._function.function(**self._call_of(variant, copies)[1])
+                result = self._function.body(**self._call_of(variant, given)[1])
         except Exception as error:
             ours = isinstance(error, MissingBinaryError | torch.OutOfMemoryError)
             if not (ours or super()._is_refusal(error)):
-                self._raised.setdefault(variant, _noted(error, self._name, variant))
+                self._raised[variant] = error
+                _note(error, self._name, variant)
             raise
         if variant not in self._returned:
             self._returned[variant] = [(each.shape, each.dtype) for each in tensors_in(result)]
@@ -155,7 +158,7 @@ class FunctionRunner(Runner):
         self.warm: dict[Hashable, tuple[Callable[..., Any], Any]] = {}  # the bound function, and its config
         self.operators: dict[str, Any] = {}  # that torch.compile calls, by their schemas and constants
         self._has_sizes: bool | None = None  # in `key_of`
-        self._loaded: set[Hashable] = set()
+        self._in_place = True  # until a dry run shows that it changes no argument
         super().__init__(*args, **kwargs)
         self.function = cast(PlainFunction, self.live)
 
@@ -166,26 +169,39 @@ class FunctionRunner(Runner):
         return super().call((), self.function.values(args, kwargs), None)
 
     def launch(self, call: Call, choice: Choice, warmup: bool = False) -> Any:
-        """A variant may give way only before it has changed anything, so its kernels are loaded first."""
+        """A variant may give way to the next only if it has changed no argument.
+
+        So the kernels of a function that works in place are all loaded before it starts.
+        """
         name, variant, arguments = self.space.spec.name, choice.variant, {**call.kwargs, **choice.kwargs}
-        with guarding_triton(), naming_a_miss(variant, name):
-            kind = variant, call.tuning_keys[0]
-            if not (self.function.interpreted or (kind in self._loaded and settings.may_compile())):
-                with suppress(UnreadableError):
-                    for each in self.function.dry_run(arguments, self._device().target).launches:
+        is_running = False
+        try:
+            with guarding_triton(), naming_a_miss(variant, name):
+                if self._in_place and not self.live.interpreted:
+                    self._in_place, launches = self._effects(arguments)
+                    for each in launches if self._in_place else ():
                         each.load()
-                self._loaded.add(kind)
-            try:
-                result = self.function.function(**arguments)
-            except Exception as error:
-                if isinstance(error, MissingBinaryError) or is_refusal(error, name, on_copies=False):
-                    raise KernelpickError(
-                        f"{name}: the variant {variant} has a kernel that cannot run here: {error}. No other "
-                        "was tried, since it may already have changed an argument"
-                    ) from error
-                raise _noted(error, name, variant) from error.__cause__
+                is_running = True
+                result = self.function.body(**arguments)
+        except Exception as error:
+            if not (isinstance(error, MissingBinaryError) or is_refusal(error, name, on_copies=False)):
+                _note(error, name, variant)
+            elif is_running and self._effects(arguments)[0]:
+                raise KernelpickError(
+                    f"{name}: the variant {variant} has a kernel that cannot run here: {error}. No other "
+                    "was tried, since it may already have changed an argument"
+                ) from error
+            raise
         self._chosen.config = self._latest = choice.config
         return result
+
+    def _effects(self, arguments: Mapping[str, Any]) -> tuple[bool, Sequence[Launch]]:
+        """Whether the call may change an argument, and its launches, if they can be read."""
+        try:
+            run = self.function.dry_run(arguments, self._device().target)
+        except UnreadableError:
+            return True, ()
+        return bool(run.written), run.launches
 
     def _forget(self) -> None:
         self.warm = {}
@@ -229,10 +245,9 @@ def runner_for(
     return kind(autotuner, space, pin, **options)
 
 
-def _noted(error: Exception, name: str, variant: Variant) -> Exception:
+def _note(error: Exception, name: str, variant: Variant) -> None:
     error.add_note(f"kernelpick called {name} with {variant}")
     if _NO_MEMORY in str(error):
         error.add_note("It also calls it on meta tensors, so a tensor that it keeps must be kept by device")
     if interpreting() and "active drivers" in str(error):
         error.add_note("Triton's interpreter has no driver, and cannot run a Gluon kernel")
-    return error

@@ -1,7 +1,7 @@
 """Launching a decorated kernel's candidates on copies, with its autotuner's hooks and timer."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from statistics import median
@@ -57,7 +57,7 @@ class KernelTrials(Trials):
             return None
         start = time.monotonic()
         # Ranks must launch equally often, and random inputs must not reach memory that no copy redirects.
-        self.votes = not (self._in_step or self._follows_addresses())
+        self.votes = not (self._in_step or self._follows_addresses(variants[0]))
         self.draws_random = self._draws_random()
         # A kernel may reach these through a table of addresses, which no copy redirects.
         named = map(self._call.named.get, (*self._autotuner.restore_value, *self._autotuner.reset_to_zero))
@@ -79,12 +79,16 @@ class KernelTrials(Trials):
     def _draws_random(self) -> bool:
         return kind_of(self._autotuner.fn) == "triton" and draws_random(self._autotuner.fn)
 
-    def _follows_addresses(self) -> bool:
+    def _follows_addresses(self, variant: Variant) -> bool:
         tables = (
             getattr(each, "dtype", None) in (torch.int64, torch.uint64)
             for each in self._call.tensors.values()
         )
-        return any(tables) and "pointer_type" in self._live.function.__code__.co_names
+        return any(tables) and "pointer_type" in self._names_in_kernels(variant)
+
+    def _names_in_kernels(self, variant: Variant) -> Collection[str]:
+        names: Collection[str] = self._live.function.__code__.co_names
+        return names
 
     def _tasks(self, variant: Variant, copies: Any) -> list[Task | None]:
         choice = self._space.choice(variant)

@@ -3,12 +3,13 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import UUID
 
 from kernelpick.heuristics.storage import INDEX, features_hash, load_model, role_id
+from kernelpick.validation.functions import Checked, check_functions
 from kernelpick.validation.templates import check_kernels, check_sources, check_spaces
 from kernelpick.variants.descriptors.build import UNWIRED, EngineBuilder, as_id, bare_engine, is_own_model
 from kernelpick.variants.descriptors.files import Finding, Kind, Place
@@ -46,9 +47,10 @@ class Report:
     files: int = 0
     engines: list[Summary] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    functions: list[Checked] = field(default_factory=list)
 
     def __add__(self, other: "Report") -> "Report":
-        return Report(self.files + other.files, self.engines + other.engines, self.findings + other.findings)
+        return Report(*(getattr(self, each.name) + getattr(other, each.name) for each in fields(self)))
 
     def of_kind(self, kind: Kind) -> list[Finding]:
         """The distinct findings of this kind, sorted by file."""
@@ -67,6 +69,7 @@ class Report:
             "valid": not self.of_kind("fault"),
             "files": self.files,
             "engines": [{**each._asdict(), "folder": str(each.folder)} for each in self.engines],
+            "functions": [each._asdict() for each in self.functions],
             "faults": listed("fault"),
             "not_runnable": listed("needs_hipdnn"),
             "notes": listed("note"),
@@ -74,6 +77,15 @@ class Report:
 
 
 def validate(path: Path) -> Report:
+    """Check the descriptors and the function templates of a file or a folder."""
+    checked, findings = check_functions(path)
+    functions = Report(findings=findings, functions=checked)
+    if (checked or findings) and not (path.is_dir() and any(descriptor_files(path))):
+        return functions
+    return _check_descriptors(path) + functions
+
+
+def _check_descriptors(path: Path) -> Report:
     """Check a folder of any number of engines. A file or a pack's subfolder is checked with its engine."""
     if not path.is_dir():
         if type_of(path) is None:

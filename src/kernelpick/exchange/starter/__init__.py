@@ -1,1 +1,1 @@
-"""The engine that `kernelpick new` copies."""
+"""The function and the engine that `kernelpick new` copies."""
