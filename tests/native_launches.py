@@ -8,11 +8,13 @@ import gc
 import itertools
 import os
 import sys
+import tempfile
 import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -464,6 +466,30 @@ def plans_with_descriptors():
         assert first == [seen(plan.launch, *each, workspace=workspace) for each in calls]
         assert (encodings.value, first[0] == first[1]) == (0, False)
         engine.configure()
+
+
+def gluon_kernels():
+    from gluon_templates import height
+    from gluon_toy import write_gluon_toy
+    from triton.experimental import gluon
+    from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    function, config, names = height.fn.fn, height.configs[0], set()
+    ours, theirs = kp.autotune([config], key=[])(gluon.jit(function)), gluon.jit(function)
+    for swizzle in (64, 32):
+        tiles = TensorDescriptor.from_tensor(X.view(4, 16), [8, 16], gl.NVMMASharedLayout(swizzle, 32))
+        wanted = seen(theirs[1,], tiles, X, **config.all_kwargs())
+        assert seen(ours[1,], tiles, X) == seen(ours[1,], tiles, X) == wanted
+        names.add(wanted[0]["name"])
+    assert len(names) == 2
+    with tempfile.TemporaryDirectory() as folder:
+        engine, x = kp.engine(write_gluon_toy(Path(folder))), torch.zeros(4096)
+        for pack in ("scale", "by_tma"):
+            engine.configure(knobs={"pack": pack, "block": 64})
+            (launch,) = same_call(engine, lambda: engine(x))
+            assert launch["name"].startswith(pack)
+            assert launch["args"][0].startswith(x.data_ptr().to_bytes(8, "little").hex())
 
 
 def tensors_for(engine, values):

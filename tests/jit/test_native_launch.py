@@ -25,7 +25,12 @@ SHARED = [
     "operations",
     "a_warm_engine_refuses_what_a_cold_one_does",
 ]
-CUDA = ["attributes_descriptors_and_scratch", "plans_with_descriptors", "a_new_thread_gets_a_context"]
+CUDA = [
+    "attributes_descriptors_and_scratch",
+    "plans_with_descriptors",
+    "a_new_thread_gets_a_context",
+    "gluon_kernels",
+]
 
 
 @pytest.fixture(scope="module")
