@@ -187,6 +187,7 @@ def test_a_rejection_binds_the_same_constexprs_among_variants_that_were_not_time
 ):
     monkeypatch.setenv("KERNELPICK_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(KernelResolver, "most_measured", 4)
+    monkeypatch.setattr("kernelpick.decorated.resolver.LEADERS", 4)
     monkeypatch.setitem(DECORATORS, "template", DECORATORS["template"].replace("[1]", "[1, 2, 4]"))
     monkeypatch.setattr(KernelResolver, "_leaders", leaders_with_one_large_block)
     front = Front("template", tmp_path / "kernel", device)

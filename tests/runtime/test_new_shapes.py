@@ -265,7 +265,7 @@ def test_winners_pins_rejections_the_log_and_the_record_still_count(gpu, tmp_pat
     assert picks(range(1001, 1007)) == [pin] * 6
     engine.configure()
     assert picks(range(1001, 1004)) == [usual] * 3
-    resolver._set_rejections([SimpleNamespace(variant=usual.row)])
+    resolver._rejections.replace([SimpleNamespace(variant=usual.row)])
     assert usual not in picks(range(1006, 1010))
 
 

@@ -476,7 +476,7 @@ class Language:
                 run = run * reduce(symbols.most, following, 1)
             elif np.all(run == 1):
                 run = np.maximum(run, SECTOR / result.itemsize / np.maximum(steps[place], 1))
-        rows = 1.0
+        rows: Any = 1.0
         if FIRST_AXIS_FIRST and len(shape) > 1:
             known = axes[fastest].known if is_exactly(axes[fastest].step, 1) else 1
             unknown = np.equal(graph.fixed_by_parts(graph.least(known, 2)), 1)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,10 +12,11 @@ from kernelpick.cache import file_lock
 from kernelpick.cache.files import replace_file
 from kernelpick.jit.backend import INTERPRETER
 from kernelpick.runtime.models import installed_path
+from kernelpick.runtime.timings import Measured
 from kernelpick.runtime.winners import problem_text
 from kernelpick.variants.descriptors.files import read_json
 from kernelpick.variants.engine import EngineSpec
-from kernelpick.variants.errors import InputError, check_format, warn_once
+from kernelpick.variants.errors import InputError, KernelpickWarning, check_format, warn_once
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.template import Metadata, Variant
 
@@ -67,6 +69,52 @@ class Check(NamedTuple):
         kept = [each for each in earlier if not is_cleared(each)]
         latest = {(key_of(each.variant), problem_text(each.problem or {})): each for each in (*kept, *found)}
         return [*latest.values()]
+
+
+class Rejections:
+    """Those that a process knows of, for one engine on one arch."""
+
+    def __init__(
+        self,
+        engine: EngineSpec,
+        arch: str,
+        sources: Callable[[], Sequence[str]],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._engine, self._arch, self._sources, self._on_change = engine, arch, sources, on_change
+        self.known = read_rejections(engine, arch, sources)
+
+    def reload(self) -> None:
+        """Adds what other processes have stored."""
+        stored = read_rejections(self._engine, self._arch, self._sources)
+        self.replace([*stored, *(each for each in self.known if each not in stored)])
+
+    def replace(self, found: list[Rejection]) -> None:
+        if found != self.known:
+            self.known = found
+            self._on_change()
+
+    def learn(
+        self, problem: Problem, device: str | None, variants: Sequence[Variant], measured: Measured
+    ) -> None:
+        """From a live call's comparison of results."""
+        right = [variant for variant, time in zip(variants, measured.times, strict=True) if time]
+        wrong = []
+        for place, reason in measured.wrong.items():
+            # The fault is the source's, unless the same constexprs passed with other compiler options.
+            siblings = [*variants[place].siblings()]
+            wrong += [
+                (each.row, reason) for each in ([variants[place]] if {*siblings} & {*right} else siblings)
+            ]
+            message = (
+                f"{self._engine.name}: rejecting {variants[place]}, which gives a wrong result: {reason}"
+            )
+            warnings.warn(f"{message}. The problem is {problem}", KernelpickWarning, stacklevel=1)
+        if wrong or (self.known and len(right) > 1):
+            passed = [each.row for variant in right for each in variant.siblings()]
+            check = Check(self._sources()[0], wrong, passed, problem.values, device)
+            self.replace(check.applied_to(self._engine, self.known))
+            store_or_warn(self._engine, self._arch, check)
 
 
 def read_rejections(

@@ -4,7 +4,6 @@ import itertools
 import logging
 import math
 import sys
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -28,15 +27,15 @@ from kernelpick.jit.backend import (
     lower,
 )
 from kernelpick.jit.device import current_device
-from kernelpick.runtime import models, rejections
+from kernelpick.runtime import models
 from kernelpick.runtime.calls import log, log_pick
 from kernelpick.runtime.compiling import compile_program
 from kernelpick.runtime.imported import ImportedConfigs
+from kernelpick.runtime.rejections import Rejections
 from kernelpick.runtime.stores import bundled, scorer_to_load
-from kernelpick.runtime.timings import Measure, Measured, TakeTimes, Times, by_time, shared_times
+from kernelpick.runtime.timings import Measure, TakeTimes, Times, by_time, shared_times, time_batches
 from kernelpick.runtime.winners import Found, Row, Winners, find_winners, ranked_values, read_winners
 from kernelpick.variants.engine import EngineSpec
-from kernelpick.variants.errors import KernelpickWarning
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import Variant
@@ -48,7 +47,6 @@ Failures: TypeAlias = Sequence[tuple[Variant, Exception]]
 T = TypeVar("T")
 
 MOST_ADMITTED = 4096
-LEAST_TIMED = 3  # variants, so that two can outvote one
 _COUNTED = "counted"  # the key of an engine's selector that uses the general model
 
 
@@ -96,7 +94,7 @@ class Resolver:
         self.models = self._load_models(
             self._bundled.models if self._bundled else models.model_paths(spec, target.arch)
         )
-        self._rejections = self._stored_rejections()
+        self._rejections = Rejections(spec, self.target.arch, lambda: self.sources, self._on_rejection)
         self._selectors: dict[Hashable, Selector] = {}
         self._admitted: dict[Hashable, Variant] = {}  # winners, by problem
 
@@ -200,7 +198,7 @@ class Resolver:
 
     @property
     def rejected_rows(self) -> list[Row]:
-        own = [each.variant for each in self._rejections]
+        own = [each.variant for each in self._rejections.known]
         return [*own, *self._bundled.rejected] if self._bundled else own
 
     @property
@@ -270,12 +268,15 @@ class Resolver:
         def leaders() -> Sequence[Variant]:
             return next(self._batches(problem, options, rivals))
 
-        take = partial(self._time_leaders, problem, options, rivals, measure) if measure else None
+        def take() -> Times | None:
+            times = measure and self._time(problem, self._batches(problem, options, rivals), measure)
+            return [*map(times.get, rivals)] if times else None
+
         helping = (lambda: measure.help_compile(leaders())) if measure else None
-        if (times := self._times(problem, rivals, take, helping)) is None:
+        if (times := self._times(problem, rivals, take if measure else None, helping)) is None:
             return Decision(None, ranked, to_time=leaders)
         if None in times:  # another process may have rejected it
-            self._set_rejections(self._stored_rejections(), keep=True)
+            self._rejections.reload()
         rejected = self.rejected
         left = {each: time for each, time in zip(rivals, times, strict=True) if each not in rejected}
         if measure and len(left) < len(rivals):  # later calls will have other rivals, and must agree
@@ -285,39 +286,10 @@ class Resolver:
         others = (each for each in ranked if each not in timed)
         return Decision("measured" if timed else None, itertools.chain(timed, others), timed)
 
-    def _time_leaders(
-        self, problem: Problem, options: PickOptions, rivals: Sequence[Variant], measure: Measure
-    ) -> Times | None:
-        times = self._time(problem, self._batches(problem, options, rivals), measure)
-        return None if times is None else [*map(times.get, rivals)]
-
     def _time(
         self, problem: Problem, batches: Iterator[Sequence[Variant]], measure: Measure
     ) -> dict[Variant, float | None] | None:
-        """Where too few of a batch run for their results to be compared, the next is timed beside those.
-
-        If none runs, a launch's error is raised. With no such error, the fault may be the forks', so this
-        gives None, and the launch compiles its own pick.
-        """
-        times: dict[Variant, float | None] = {}
-        refusal, enough = None, LEAST_TIMED if settings.may_compile() else 1
-        for batch in batches:
-            measured = measure(variants := [*filter(times.get, times), *batch])
-            # Leaders are alike, so most of them may share a fault, and outvote one that is right.
-            if measured and measured.wrong and (others := [*itertools.chain(*batches)]):
-                measured = measure(variants := [*variants, *others])
-            if measured is None:
-                return None
-            self._reject_wrong(problem, variants, measured)
-            times |= zip(variants, measured.times, strict=True)
-            refusal = refusal or measured.refusal
-            if sum(map(bool, times.values())) >= enough:
-                break
-        if any(times.values()):
-            return times
-        if refusal:
-            raise refusal
-        return None
+        return time_batches(batches, measure, partial(self._rejections.learn, problem, self.device))
 
     def _leaders(self, problem: Problem, options: PickOptions, most: int | None) -> list[Variant]:
         problem, options = self._to_rank(problem, options)
@@ -325,39 +297,15 @@ class Resolver:
 
     def _selector_to_time(self, problem: Problem) -> Selector:
         """A variant that failed on this problem is tried again once the source changes."""
-        due = [each.variant for each in self._rejections if each.is_due(problem, self.sources[0])]
+        due = [each.variant for each in self._rejections.known if each.is_due(problem, self.sources[0])]
         key = _COUNTED if self.counts_leaders else self._selector_key(problem)
         if retried := {self.spec.find(row, {}) for row in due}:
             return self._new_selector(key, [*set(self.rejected) - retried])
         return self._selector_for(key)
 
-    def _reject_wrong(self, problem: Problem, variants: Sequence[Variant], measured: Measured) -> None:
-        right = [variant for variant, time in zip(variants, measured.times, strict=True) if time]
-        # A fault is taken to be the source's, unless the same constexprs passed with other compiler options.
-        wrong = [
-            (each.row, reason)
-            for place, reason in measured.wrong.items()
-            for each in (
-                [variants[place]] if {*variants[place].siblings()} & {*right} else variants[place].siblings()
-            )
-        ]
-        for place, reason in measured.wrong.items():
-            message = f"{self.spec.name}: rejecting {variants[place]}, which gives a wrong result: {reason}"
-            warnings.warn(f"{message}. The problem is {problem}", KernelpickWarning, stacklevel=1)
-        if wrong or (self._rejections and len(right) > 1):
-            passed = [each.row for variant in right for each in variant.siblings()]
-            found = rejections.Check(self.sources[0], wrong, passed, problem.values, self.device)
-            self._set_rejections(found.applied_to(self.spec, self._rejections))
-            rejections.store_or_warn(self.spec, self.target.arch, found)
-
-    def _stored_rejections(self) -> list[rejections.Rejection]:
-        return rejections.read_rejections(self.spec, self.target.arch, lambda: self.sources)
-
-    def _set_rejections(self, found: list[rejections.Rejection], *, keep: bool = False) -> None:
-        found = [*found, *(each for each in self._rejections if keep and each not in found)]
-        if found != self._rejections:
-            self._rejections, self._selectors, self._admitted = found, {}, {}
-            self._forget()
+    def _on_rejection(self) -> None:
+        self._selectors, self._admitted = {}, {}
+        self._forget()
 
     # What follows is an engine's way. A decorated kernel has its own.
 

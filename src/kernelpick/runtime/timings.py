@@ -1,10 +1,12 @@
-"""The times that first calls measured. They are stored, so that processes measure once and agree."""
+"""The times of a first call's leaders. They are stored, so that processes measure once and agree."""
 
+import itertools
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
+from kernelpick import settings
 from kernelpick.forks import Lock
 from kernelpick.runtime.stores import timings_cache
 from kernelpick.variants.limits import load_json
@@ -17,6 +19,7 @@ T = TypeVar("T")
 FORMAT = 1
 TIMINGS = "timings"  # starts the key of one measurement
 WAIT_SECONDS = 600  # for another process that is measuring the same
+LEAST_TIMED = 3  # variants, so that two can outvote one
 
 # Timings on one GPU would disturb each other. A thread takes this before any lock between processes.
 one_at_a_time = Lock()
@@ -38,6 +41,37 @@ class Measure(Protocol):
 
     def help_compile(self, variants: Sequence[Variant], /) -> None:
         """Take a share of their compiles, while another process measures them."""
+
+
+def time_batches(
+    batches: Iterator[Sequence[Variant]],
+    measure: Measure,
+    on_batch: Callable[[Sequence[Variant], Measured], None],
+) -> dict[Variant, float | None] | None:
+    """Where too few of a batch run for their results to be compared, the next is timed beside those.
+
+    If none runs, a launch's error is raised. With no such error, the fault may be the forks', so this
+    gives None, and the launch compiles its own pick.
+    """
+    times: dict[Variant, float | None] = {}
+    refusal, enough = None, LEAST_TIMED if settings.may_compile() else 1
+    for batch in batches:
+        measured = measure(variants := [*filter(times.get, times), *batch])
+        # Leaders are alike, so most of them may share a fault, and outvote one that is right.
+        if measured and measured.wrong and (others := [*itertools.chain(*batches)]):
+            measured = measure(variants := [*variants, *others])
+        if measured is None:
+            return None
+        on_batch(variants, measured)
+        times |= zip(variants, measured.times, strict=True)
+        refusal = refusal or measured.refusal
+        if sum(map(bool, times.values())) >= enough:
+            break
+    if any(times.values()):
+        return times
+    if refusal:
+        raise refusal
+    return None
 
 
 def shared_times(
