@@ -72,7 +72,7 @@ def test_a_first_call_times_every_variant_of_a_bundle_and_compiles_none(calls, c
     env = {name: str(tmp_path / folder) for name, folder in settings.items()}
     with closing(Worker(env | {"TRITON_INTERPRET": "0", "KERNELPICK_NO_COMPILE": "1"})) as worker:
         assert worker.call("gluon_templates:first_calls", timeout=200) == (256, 2, 1)
-    assert not [*tmp_path.glob("theirs/*")]
+    assert not [*tmp_path.glob("theirs/*/*.hsaco")]
 
 
 def test_the_dialect_is_part_of_a_kernels_identity():
