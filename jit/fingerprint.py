@@ -83,7 +83,7 @@ def _describe(value: Any, walk: _Walk) -> Iterator[str]:
             flags = getattr(value, "kwargs", None) or getattr(value, "__dict__", {})
             yield f"noinline={flags.get('noinline')} debug={flags.get('debug')}"
             yield from ("gluon" for each in wrappers if type(each).__name__ == "GluonJITFunction")
-            yield from _describe_function(code, text or _loaded_source(code, walk.frontend), walk)
+            yield from _describe_function(code, text or loaded_source(code, walk.frontend), walk)
         else:
             yield from _describe(_members(code), walk)
 
@@ -199,7 +199,7 @@ def _imported(function: FunctionType, tree: ast.AST) -> dict[str, Any]:
     return found
 
 
-def _loaded_source(function: FunctionType, frontend: Frontend) -> str | None:
+def loaded_source(function: FunctionType, frontend: Frontend) -> str | None:
     """The function's source, unless it has none, or its file no longer compiles to the bytecode that runs."""
     code, loaded = function.__code__, _bytecode(function.__code__)
     with suppress(Exception):  # a front end may refuse an edited file in any way

@@ -84,7 +84,12 @@ class OnMeta(TorchFunctionMode):
 
         on_host = all(each.is_cpu for each in tensors_in([args, kwargs]))
         if on_host and not (kwargs.get("device") or func is Tensor.to):
-            return on(CPU, args, kwargs)
+            result = on(CPU, args, kwargs)  # on the default device, which may be a GPU
+            return (
+                self._guessed(_to_meta(result))
+                if isinstance(result, Tensor) and not result.is_cpu
+                else result
+            )
         if func in (Tensor.__getitem__, Tensor.__setitem__):  # a mask's values give the result's shape
             moved = [_to_meta(args[0]), args[1], *map_tensors(_to_meta, args[2:])], kwargs
         else:

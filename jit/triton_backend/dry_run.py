@@ -90,10 +90,9 @@ def dry_runs(
                     result = function(**given, **config)
             except Exception as error:
                 if guesses or not mode.failed:
-                    shown = " ".join(f"{name}={value}" for name, value in config.items())
+                    shown = "".join(f", {name}={value}" for name, value in config.items())
                     raise UnreadableError(
-                        f"the launches of {function.__name__}, which raises {error!r} on meta tensors, "
-                        f"with {shown}"
+                        f"the launches of {function.__name__}, which raises {error!r} on meta tensors{shown}"
                     ) from error
                 guesses = True
             else:

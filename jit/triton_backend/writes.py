@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import cache, reduce
 from typing import Any
 
+from kernelpick.jit.fingerprint import Frontend, loaded_source
 from kernelpick.jit.imports import dotted_names
 from kernelpick.jit.triton_backend.user_kernels import layers
 
@@ -21,10 +22,9 @@ _FACTS = {"dtype", "type", "shape", "block_shape"}
 def written_by(function: Any) -> frozenset[str]:
     """`function` is the Python function under `triton.jit`. The order of its statements is ignored."""
     names = [*inspect.signature(function).parameters]
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, SyntaxError):
+    if (source := loaded_source(function, Frontend())) is None:
         return frozenset(names)
+    tree = ast.parse(textwrap.dedent(source))
     holds = {name: {name} for name in names}  # for each local, the parameters that it may point into
 
     def sources(node: ast.AST) -> set[str]:

@@ -75,24 +75,22 @@ def meta(*shape, dtype=torch.half):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+@pytest.mark.parametrize("scale", [1, pytest.param(100, marks=pytest.mark.gpu)])
 def test_a_function_that_sorts_tokens_is_tuned_and_its_model_serves_unseen_sizes(
-    load, cli, caplog, monkeypatch, brief
+    load, cli, caplog, monkeypatch, brief, scale
 ):
     with monkeypatch.context() as patch:
         patch.setenv("KERNELPICK_TUNE", "1")
-        patch.setattr("kernelpick.jit.vote._Vote.run", lambda *args: {})  # most of the interpreter's time
+        if scale == 1:  # comparing results would take most of the interpreter's time
+            patch.setattr("kernelpick.jit.vote._Vote.run", lambda *args: {})
         example = load(ROOT / "examples", "moe_table")
         for tokens in (1, 2, 4, 7, 12, 20, 33, 48):
-            example.check(tokens)
+            example.check(scale * tokens)
     assert "installed a model" in cli("tune", "--", "true").out
     monkeypatch.setattr(Trials, "measure", None)
     example = load(ROOT / "examples", "moe_table")
-    assert [sources(caplog, example.check, tokens) for tokens in (7, 9, 40, 9)] == [
-        ["tuned"],
-        ["model"],
-        ["model"],
-        [],
-    ]
+    found = [sources(caplog, example.check, scale * tokens) for tokens in (7, 9, 40, 9)]
+    assert found == [["tuned"], ["model"], ["model"], []]
 
 
 def test_a_vllm_table_picks_by_the_nearest_number_of_tokens(load, cli, caplog):
@@ -122,6 +120,21 @@ def test_a_graph_replays_it_with_other_routes(load, device):
         graph.replay()
         exact = torch.einsum("mk,mnk->mn", x.float(), weights[routes].float())
         torch.testing.assert_close(out.float(), exact, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_it_reads_lengths_from_the_cpu_and_no_stale_memory_hides_a_fault(device):
+    @blocks
+    def twice(total, x, length, *, BLOCK):
+        workspace, n = torch.empty_like(x), int(length.add_(1))
+        launch(x[: n // BLOCK * BLOCK if BLOCK == 64 else n], x, workspace, BLOCK)
+        launch(total, x, total, BLOCK)
+        return workspace
+
+    total, x, length = torch.ones(96, device=device), torch.ones(96, device=device), torch.tensor(95)
+    with pytest.warns(kp.KernelpickWarning, match="rejecting BLOCK=64.*32 of 96 elements of the result"):
+        assert twice(total, x, length).eq(2).all()
+    assert (total.unique().tolist(), int(length)) == ([2], 96)
 
 
 def test_one_in_place_changes_its_arguments_once(device):
@@ -275,7 +288,7 @@ def test_host_code_that_reads_integers_is_read_with_zeros(load):
         (7, 100, [GUESSED]),
         (2, 100, [GUESSED]),
     ]
-    with pytest.raises(UnreadableError, match="on meta tensors, with BLOCK=1"):
+    with pytest.raises(UnreadableError, match="on meta tensors, BLOCK=1"):
         dry_runs(lambda x, BLOCK: x.tolist(), {"x": meta(9)}, [{"BLOCK": 1}], find_target("h100"))
 
 

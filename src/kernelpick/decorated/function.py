@@ -38,7 +38,7 @@ class PlainFunction:
             inspect.unwrap(function),
         )  # with any other decorators, and without
         self.fn = self.function
-        self._frontend = Frontend(read=partial(_definitions, function.__module__.partition(".")[0]))
+        self._frontend = Frontend(read=partial(_definitions, str(function.__module__).partition(".")[0]))
         name, params = function.__name__, dict(inspect.signature(function).parameters)
         takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in params.values())
         params = {name: each for name, each in params.items() if each.kind is not Parameter.VAR_KEYWORD}
@@ -65,7 +65,7 @@ class PlainFunction:
     def code(self) -> str:
         return fingerprint(self.body, self._frontend)
 
-    @property
+    @cached_property
     def draws_random(self) -> bool:
         return draws_random(self.body, self._frontend)
 

@@ -106,7 +106,9 @@ class FunctionTrials(KernelTrials):
         """A result whose shape follows the variant, as a padded one does, cannot be compared."""
         kinds = [{*each} for each in itertools.zip_longest(*self._returned.values())]
         results = [
-            torch.zeros(kind[0], dtype=kind[1], device=self._device.handle) if kind and not others else None
+            torch.zeros(kind[0], dtype=kind[1], device=self._device.handle)
+            if kind and not others and kind[1] is not torch.complex128
+            else None
             for kind, *others in kinds
         ]
         return super()._copies_to_vote_on() | {_RESULT: results[0] if len(results) == 1 else results}
