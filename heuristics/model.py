@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelpick.variants.expr import Column, Env, Expr, Lit, Op, Ref, Value, evaluate, op
+from kernelpick.variants.problem import is_layout_symbol
 from kernelpick.variants.target import Target
 
 Floats: TypeAlias = NDArray[np.float32]
@@ -63,9 +64,14 @@ class Edge(NamedTuple):
 
 
 def range_of(columns: Mapping[str, Column]) -> Expr:
-    """A test that each number lies within its column's range, and each other value is in its column."""
+    """A test that each number lies within its column's range, and each other value is in its column.
+
+    Layouts are no part of it. A model ranks one that it never saw better than the prior, which knows none.
+    """
     tests = []
     for name, column in columns.items():
+        if is_layout_symbol(name):
+            continue
         ref, values = Ref(name), dict.fromkeys(column.tolist())
         known = [value for value in values if value is not None]
         if column.kind == "number" and known:

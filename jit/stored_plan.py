@@ -49,7 +49,7 @@ def store(engine: EngineSpec, variant: Variant, problem: Problem, target: Target
         format=FORMAT,
         engine=_Engine(name=engine.name, id=str(engine.id)),
         arch=target.arch,
-        problem=problem.values,
+        problem=problem.declared_values,
         layouts={name: _Layout(**layout._asdict()) for name, layout in problem.layouts.items()},
         variant=_Variant(id=variant.id, template=str(variant.template.id), metadata=dict(variant.metadata)),
     ).model_dump(mode="json")

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from kernelpick.variants.dtypes import DTYPES, dtype_name
-from kernelpick.variants.errors import InputError, suggest
+from kernelpick.variants.errors import InputError, listing, suggest
 from kernelpick.variants.expr import Env, Expr, Lit, Ref, Value, evaluate, op
 from kernelpick.variants.expr.operators import EXACT_INTEGERS
-from kernelpick.variants.fields import Field
+from kernelpick.variants.fields import Field, FieldType
 
 T = TypeVar("T")
 
@@ -20,6 +20,12 @@ POINTER_ALIGNMENT = 16
 SMALL_STORAGE = 2**31  # below this many bytes, AMD's compiler may use 32-bit offsets
 TENSOR_FACTS = ("dims", "strides", "dtype", "rank", "span", "aligned", "small")
 GRAPH_FACTS = ("stride_order", "packed", "hipdnn_dtype")  # also known of a tensor that a `graph_match` binds
+LAYOUT_SYMBOLS = (".order", ".alignment")  # after a tensor's name; a problem has them only for odd layouts
+_LAYOUT_TYPES: tuple[FieldType, ...] = ("int_list", "int")
+
+
+def is_layout_symbol(name: str) -> bool:
+    return name.endswith(LAYOUT_SYMBOLS)
 
 
 def contiguous_strides(dims: tuple[int, ...]) -> tuple[int, ...]:
@@ -93,6 +99,41 @@ class Layout(NamedTuple):
     def hipdnn_dtype(self) -> str | None:
         return DTYPES[self.dtype].hipdnn if self.dtype in DTYPES else None
 
+    @property
+    def order(self) -> tuple[int, ...] | None:
+        """The axes, outermost first, or None if they are in their own order. Those never stepped lead."""
+        stepped = self._stepped_axes()
+        if stepped == sorted(stepped):
+            return None
+        return (*(axis for axis in range(self.rank) if axis not in stepped), *stepped)
+
+    @property
+    def alignment(self) -> int:
+        """The bytes, up to 16, that every contiguous row is known to start at a multiple of."""
+        size, strides = DTYPES[self.dtype].size, [self.strides[axis] for axis in self._stepped_axes()]
+        if not self.aligned or (strides and strides.pop() != 1):
+            return size
+        step = POINTER_ALIGNMENT
+        while any(stride * size % step for stride in strides):
+            step //= 2
+        return step
+
+    def _stepped_axes(self) -> list[int]:
+        stepped = [axis for axis, dim in enumerate(self.dims) if dim > 1 and self.strides[axis]]
+        return sorted(stepped, key=self.strides.__getitem__, reverse=True)
+
+    def arranged(self, order: Sequence[int] | None, alignment: int | None) -> Layout:
+        """The densest layout of these sizes with this `order` and `alignment`. None asks for nothing."""
+        size, axes = DTYPES[self.dtype].size, order or range(self.rank)
+        dims = [self.dims[axis] for axis in axes]
+        long = [place for place, dim in enumerate(dims) if dim > 1]
+        while alignment and len(long) > 1 and math.gcd(dims[long[-1]] * size, POINTER_ALIGNMENT) != alignment:
+            dims[long[-1]] += 1
+        padded = Layout.contiguous(self.dtype, tuple(dims))
+        strides = tuple(padded.strides[axes.index(axis)] for axis in range(self.rank))
+        aligned = len(long) > 1 or alignment in (None, POINTER_ALIGNMENT)
+        return padded._replace(dims=self.dims, strides=strides, aligned=aligned)
+
     def steps_like(self, strides: Iterable[int]) -> bool:
         """Whether these strides reach the same elements. One along a dimension of size 1 is never taken."""
         return all(dim <= 1 or a == b for dim, a, b in zip(self.dims, self.strides, strides, strict=True))
@@ -151,12 +192,16 @@ class TensorSpec:
 
 
 class Problem:
-    """The values of an engine's symbols, and its tensors' layouts: contiguous and aligned unless given."""
+    """The values of an engine's symbols, and its tensors' layouts: contiguous and aligned unless given.
+
+    An input with another layout adds the symbols `NAME.alignment` and, if it is transposed, `NAME.order`.
+    Sweeps, models and winners know a layout by those.
+    """
 
     def __init__(self, signature: Signature, symbols: Env, given: Mapping[str, Layout] | None = None) -> None:
         self.signature = signature
         self.symbols = symbols  # under their full names, such as `problem.m`
-        self.given = given or {}  # the layouts that came from real tensors
+        self.given = given or {}  # the layouts that came from real tensors, or from layout symbols
 
     def derive(self, function: Callable[[Problem], T]) -> T:
         """`function(self)`, for a pure function that can be traced. A new shape has a quicker way."""
@@ -165,6 +210,11 @@ class Problem:
     @property
     def values(self) -> dict[str, Value]:
         return {name.removeprefix("problem."): value for name, value in self.symbols.items()}
+
+    @property
+    def declared_values(self) -> dict[str, Value]:
+        """`values`, without the layout symbols."""
+        return {name: value for name, value in self.values.items() if name in self.signature.symbols}
 
     @cached_property
     def layouts(self) -> Mapping[str, Layout]:
@@ -206,11 +256,23 @@ class Signature:
     def _slots(self) -> list[tuple[str, str, Field]]:
         return [(name, f"problem.{name}", symbol) for name, symbol in self.symbols.items()]
 
+    @cached_property
+    def layout_symbols(self) -> dict[str, Field]:
+        """Those of the tensors that are only read."""
+        return {
+            name + suffix: Field(name + suffix, kind, has_default=True, nullable=True)
+            for name, spec in self.tensors.items()
+            for suffix, kind in zip(LAYOUT_SYMBOLS, _LAYOUT_TYPES, strict=True)
+            if not spec.written
+        }
+
     def problem(self, values: Mapping[str, object], layouts: Mapping[str, Layout] | None = None) -> Problem:
         """The problem with these symbols. Any that `layouts` implies may be left out."""
         self.check_runnable()
-        if not values.keys() <= self.symbols.keys():
-            self.symbol(min(values.keys() - self.symbols.keys()))
+        asked = {
+            name: self.symbol(name).normalise(values[name])
+            for name in sorted(values.keys() - self.symbols.keys())
+        }
         origins: dict[str, str] = {}
         if layouts:
             values = dict(values)
@@ -226,8 +288,17 @@ class Signature:
                     name for name, _, each in self._slots if name not in values and not each.has_default
                 ]
                 raise InputError(f"the problem needs a value for {', '.join(missing)}")
+        if asked:
+            layouts = self._asked_layouts(asked, symbols) | dict(layouts or {})
         for name, layout in layouts.items() if layouts else ():
-            _check(self.tensors[name], layout, symbols, origins)
+            plain = (spec := self.tensors[name]).layout(symbols)
+            _check(spec, layout, plain, origins)
+            if not (spec.written or (layout.aligned and layout.strides == plain.strides)):
+                order, alignment = layout.order, layout.alignment
+                if order:
+                    symbols[f"problem.{name}.order"] = order
+                if order or alignment != plain.alignment:
+                    symbols[f"problem.{name}.alignment"] = alignment
         return Problem(self, symbols, layouts)
 
     def read(self, texts: Mapping[str, str]) -> Problem:
@@ -236,9 +307,31 @@ class Signature:
         return self.problem({name: self.symbol(name).read(text) for name, text in texts.items()})
 
     def symbol(self, name: str) -> Field:
-        if name not in self.symbols:
-            raise InputError(f"the problem has no {name!r}; {suggest(name, self.symbols)}")
-        return self.symbols[name]
+        if found := self.symbols.get(name) or self.layout_symbols.get(name):
+            return found
+        known = self.layout_symbols if "." in name and self.layout_symbols else self.symbols
+        raise InputError(f"the problem has no {name!r}; {suggest(name, known)}")
+
+    def _asked_layouts(self, asked: Mapping[str, Any], symbols: Env) -> dict[str, Layout]:
+        """The layouts that these layout symbols stand for."""
+        layouts = {}
+        for name, spec in self.tensors.items():
+            order, alignment = (asked.get(name + suffix) for suffix in LAYOUT_SYMBOLS)
+            if (order, alignment) == (None, None) or (spec.optional and not symbols[f"problem.{name}"]):
+                continue
+            plain = spec.layout(symbols)
+            axes, steps = (
+                [*range(plain.rank)],
+                [1 << i for i in range(5) if 1 << i >= DTYPES[plain.dtype].size],
+            )
+            if order is not None and sorted(order) != axes:
+                raise InputError(
+                    f"{name}.order is {list(order)}; it must list the axes {axes}, outermost first"
+                )
+            if alignment not in (None, *steps):
+                raise InputError(f"{name}.alignment is {alignment}; it must be one of {listing(steps)}")
+            layouts[name] = plain.arranged(order, alignment)
+        return layouts
 
     def _infer(self, values: dict[str, object], layouts: Mapping[str, Layout]) -> dict[str, str]:
         """Add the symbols that the tensors imply, and say which tensor gave each."""
@@ -257,12 +350,11 @@ class Signature:
         return origins
 
 
-def _check(spec: TensorSpec, layout: Layout, symbols: Env, origins: Mapping[str, str]) -> None:
+def _check(spec: TensorSpec, layout: Layout, wanted: Layout, origins: Mapping[str, str]) -> None:
     def because(expr: Expr) -> str:
         tensors = sorted({origins[ref] for ref in expr.refs if ref in origins})
         return f" (from {' and '.join(tensors)})" if tensors else ""
 
-    wanted = spec.layout(symbols)
     if layout.dtype != wanted.dtype:
         raise InputError(f"{spec.name} is {layout.dtype}; it must be {wanted.dtype}{because(spec.dtype)}")
     for expr, size, wanted_size in zip(spec.shape, spec.sizes(layout), spec.sizes(wanted), strict=True):

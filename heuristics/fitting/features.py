@@ -12,6 +12,7 @@ from kernelpick.heuristics.fitting.discovery import discover
 from kernelpick.heuristics.fitting.timings import Timings
 from kernelpick.variants.dispatch import Work, Workload
 from kernelpick.variants.expr import Column, Expr, Lit, Op, Ref, as_numbers, evaluate_columns, op
+from kernelpick.variants.problem import POINTER_ALIGNMENT, is_layout_symbol
 from kernelpick.variants.target import Target
 
 MAX_FEATURES = 56
@@ -28,6 +29,7 @@ def derive_features(timings: Timings, target: Target, *, seed: int = 0) -> tuple
     timings = timings.merged()
     rng = np.random.default_rng(seed)
     problems, variants, facts = map(timings.measured, ("problem", "kernel", "compiled"))
+    layouts = {name: problems.pop(name) for name in list(problems) if is_layout_symbol(name)}
     # The fastest variants first, so that their values get the flags.
     merit = timings.merit()
     variants = {name: column.take(np.argsort(-merit, kind="stable")) for name, column in variants.items()}
@@ -43,6 +45,7 @@ def derive_features(timings: Timings, target: Target, *, seed: int = 0) -> tuple
     candidates = chain(
         _plain(variants),
         _plain(problems),
+        _layouts(layouts),
         _waves(grids[0]) if grids else (),
         _tiles([*grids[:1], *loops]),
         (op("divisible", size, 16) for size in sizes),  # compilers specialise on this, and vectorise loads
@@ -105,6 +108,15 @@ def _plain(columns: dict[str, Column]) -> Iterator[Expr]:
             yield _log(ref + 1 if (column.data == 0).any() else ref)
         if None in values:
             yield op("present", ref)
+
+
+def _layouts(columns: dict[str, Column]) -> Iterator[Expr]:
+    """A flag for each order of a tensor's axes, and its rows' alignment where its sizes do not imply that."""
+    for name, column in columns.items():
+        if column.kind == "coded":
+            yield from (op("value_or_default", flag, False) for flag in _flags(name, column)[:FIRST_LEVELS])
+        else:
+            yield _log(op("value_or_default", Ref(name), POINTER_ALIGNMENT))
 
 
 def _flags(name: str, column: Column) -> list[Expr]:
@@ -177,7 +189,8 @@ def _launches(workload: Workload) -> Iterator[Expr]:
 
 
 def _main_launch(workload: Workload) -> Work:
-    """Each variant's first launch. It stands for the variant, as later ones mostly combine its results."""
+    """Each variant's first launch that multiplies, or else its first. The others mostly copy or add up."""
+    workload = tuple(sorted(workload, key=lambda work: work.flops == Lit(0)))
 
     def first(name: str) -> Expr:
         result: Expr = getattr(workload[-1], name)
@@ -225,4 +238,5 @@ def _distinct(
             unit = centred / np.linalg.norm(centred)
             if all(abs(unit @ other) < 1 - 1e-6 for other in kept.values()):
                 kept[expr] = unit
-    return tuple(kept)[: MAX_ENGINE_FEATURES if timings.workload else MAX_FEATURES]
+    extra = sum(all(map(is_layout_symbol, expr.refs)) for expr in kept)
+    return tuple(kept)[: extra + (MAX_ENGINE_FEATURES if timings.workload else MAX_FEATURES)]

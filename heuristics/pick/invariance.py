@@ -13,7 +13,7 @@ from kernelpick.heuristics.pick.rules import knob_matchers, routes
 from kernelpick.variants.catalog import ExprMatcher
 from kernelpick.variants.errors import InputError, NoVariantError
 from kernelpick.variants.expr import Expr, Lit, Ref, Value, op
-from kernelpick.variants.problem import Problem
+from kernelpick.variants.problem import Problem, is_layout_symbol
 from kernelpick.variants.template import TEMPLATE
 
 Pairs: TypeAlias = tuple[tuple[str, Value], ...]
@@ -43,7 +43,8 @@ class Invariance:
                 op("if", pack.holds, matcher.criteria.substitute(self._without_batch), True),
             )
             for pack in engine.packs
-            for matcher in pack.matchers
+            for way in pack.ways
+            for matcher in way.matchers
         ]
         self._choose = lru_cache(MOST_HELD)(self._best_values)
 
@@ -54,7 +55,9 @@ class Invariance:
         not on knobs that set other fields.
         """
         symbols = {**problem.symbols, **problem.signature.held_for}
-        rest = tuple(item for item in symbols.items() if item[0] not in self._batch)
+        rest = tuple(
+            item for item in symbols.items() if not (item[0] in self._batch or is_layout_symbol(item[0]))
+        )
         relevant = {*self._fields, *routes(self._full.engine, knobs)}
         return self._choose(rest, tuple(item for item in knobs.items() if item[0] in relevant))
 

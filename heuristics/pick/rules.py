@@ -45,7 +45,7 @@ class Rules:
             self._rules.append((None, ExprMatcher("no sweep found it faulty", op("!", op("or", *same)))))
         self.packs = packs_for(engine, target.arch)
         for pack in self.packs:
-            for matcher in (*pack.matchers, *pack.dispatch.limits(target)):
+            for matcher in pack.rules(target):
                 self._rules.append((pack if len(self.packs) > 1 else None, matcher))
 
     def criteria(self, packs: Sequence[Pack]) -> Expr:

@@ -119,7 +119,7 @@ def test_a_cache(samples):
 def test_recorded_calls(samples):
     (line,) = read_calls([samples / "calls"])["sample:double"]
     problem, options = recorded_problem(line, kp.engine(samples / "engine")._spec.signature)
-    assert (problem.values, problem.layouts["x"].strides) == ({"n": 256}, (2,))
+    assert (problem.declared_values, problem.layouts["x"].strides) == ({"n": 256}, (2,))
     assert options.knobs == {"block": 64, "passes": 2}
 
 

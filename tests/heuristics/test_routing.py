@@ -140,7 +140,7 @@ def test_a_contiguous_tensors_facts_follow_from_the_symbols(name):
         *(f"{each}[{axis}]" for each in ("dims", "strides") for axis in range(4)),
     ]
     refs = [Ref(f"{tensor}.{fact}") for tensor in spec.signature.tensors for fact in facts]
-    for problem in Host(spec).problems(20, 0):
+    for problem in (each for each in Host(spec).problems(20, 0) if not each.given):
         for ref in refs:
             assert evaluate(in_symbols(ref, spec.signature), problem.env) == evaluate(ref, problem.env), ref
 

@@ -65,6 +65,7 @@ class RequiredBinaries:
             "models": [*models],
             "winners": [*winners],
             "rejected": [dict(row) for row in self._resolvers[0].rejected_rows],
+            "instead": [pack.name for pack in spec.packs if pack.instead],
         }
         files = {f"{name}/{file.name}": file for name, path in models.items() for file in path.iterdir()}
         if (code and "triton" in kinds) or (

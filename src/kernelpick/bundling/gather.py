@@ -204,12 +204,12 @@ def _check_count(count: int) -> None:
 
 def _moved(call: Call, point: Mapping[str, Value]) -> Call:
     before, signature = call.problem, call.problem.signature
-    after = signature.problem({**before.values, **point})
+    after = signature.problem({**before.declared_values, **point})
     layouts = {
         name: _resized(name, before.layouts[name], plain) if name in before.layouts else plain
         for name, plain in after.layouts.items()
     }
-    return call._replace(problem=Problem(signature, after.symbols, layouts))
+    return call._replace(problem=signature.problem(after.values, layouts | dict(after.given)))
 
 
 def _resized(name: str, layout: Layout, plain: Layout) -> Layout:

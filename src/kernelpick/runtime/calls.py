@@ -35,7 +35,11 @@ def record_call(engine: EngineSpec, problem: Problem, options: PickOptions) -> N
     if folder := settings.record_dir():
         layouts = {name: layout._asdict() for name, layout in problem.layouts.items()}
         _append(folder, engine.name, ".jsonl", json.dumps(problem.values, default=str))
-        call = {"problem": problem.values, "layouts": layouts, "wishes": options_to_record(engine, options)}
+        call = {
+            "problem": problem.declared_values,
+            "layouts": layouts,
+            "wishes": options_to_record(engine, options),
+        }
         record_line(engine.name, call)
 
 

@@ -6,10 +6,12 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import chain, combinations
 from pathlib import Path
+from typing import TypeAlias
 
 from kernelpick import settings
 from kernelpick.heuristics.general.model import SHIPPED, GeneralModel, load_general
@@ -25,6 +27,7 @@ from kernelpick.variants.limits import load_json, read_bytes
 from kernelpick.variants.target import Target
 
 _TOP = "kernels in ."
+_Texts: TypeAlias = Sequence[tuple[Path, bytes]]  # of files, in a fixed order, each after its pack's folder
 
 
 def installed_path(engine: EngineSpec | str, arch: str) -> Path:
@@ -160,45 +163,71 @@ def compiler_staleness(model: Model) -> str | None:
 
 
 def source_digests(engine: EngineSpec) -> list[str]:
-    """The digests that the engine's measurements may be stored under. New ones go under the first."""
-    return list(dict.fromkeys(each["kernels"] for each in _kernel_digests(engine)))
+    """The digests that the engine's measurements may be stored under. New ones go under the first.
+
+    Those that it had before it gained a pack's folder or two are among them.
+    """
+    root, found = engine.folder, []
+    for texts in _kernel_texts(engine):
+        folders = sorted({folder for folder, _ in texts} - {root})
+        for added in chain.from_iterable(combinations(folders, count) for count in range(3)):
+            found.append(_digests(root, [each for each in texts if each[0] not in added])["kernels"])
+    return list(dict.fromkeys(found))
 
 
 def _sources_changed(engine: EngineSpec, origin: Mapping[str, str]) -> bool:
     """A pack that was added in a folder of its own leaves a model as it was."""
-    if "kernels" not in origin:
-        return False
+    return "kernels" in origin and sources_differ(origin, _kernel_digests(engine))
+
+
+def sources_differ(origin: Mapping[str, str], digests: Iterable[Mapping[str, str]]) -> bool:
+    """Whether each of `digests` has changed a folder that `origin` was measured with."""
     measured = {_TOP: origin["kernels"], **origin}
     return all(
-        any(measured.get(key, digest) != digest for key, digest in now.items() if key != "kernels")
-        for now in _kernel_digests(engine)
+        any(
+            measured.get(key, digest) != digest
+            for key, digest in now.items()
+            if key.startswith("kernels in ")
+        )
+        for now in digests
     )
 
 
 def _kernel_digests(engine: EngineSpec) -> Iterator[dict[str, str]]:
-    """Digests of the dispatches and of the files that the kernels reach.
+    return (_digests(engine.folder, texts) for texts in _kernel_texts(engine))
 
-    Release 0.1 took every Python file in the folder. Those digests follow, if they cover the kernels.
+
+def _kernel_texts(engine: EngineSpec) -> Iterator[_Texts]:
+    """The dispatches, and the files that the kernels reach.
+
+    Release 0.1 took every Python file in the folder. Those follow, if they cover the kernels.
     """
     root = engine.folder
     sources = (each for template in engine.templates for each in template.sources.values())
     reached = reached_files(root, {(each.path, each.entry) for each in sources if each.path.suffix == ".py"})
     dispatches = {file: file for file in root.rglob("*.udd.json")}
-    yield _digests(root, reached | dispatches)
+    yield _texts(root, reached | dispatches)
     every = {file: file for file in root.rglob("*.py") if file != engine.host}
     if reached.keys() < every.keys():
-        yield _digests(root, every | dispatches)
+        yield _texts(root, every | dispatches)
 
 
-def _digests(root: Path, owners: Mapping[Path, Path]) -> dict[str, str]:
-    """One digest overall, and one for each pack folder, where each file counts with its owner."""
+def _texts(root: Path, owners: Mapping[Path, Path]) -> _Texts:
+    """Each file counts for the pack folder of its owner."""
     packs = {root, *(file.parent for file in root.rglob("*.kdp.json"))}
-    digests = defaultdict(hashlib.sha256, {"kernels": hashlib.sha256(), _TOP: hashlib.sha256()})
     texts = {file: _normalised(file) for file in owners}
-    for file in sorted(owners, key=lambda file: (owners[file], owners[file] != file, texts[file])):
-        folder = next((each for each in owners[file].parents if each in packs), root)
-        digests["kernels"].update(texts[file])
-        digests[f"kernels in {folder.relative_to(root)}"].update(texts[file])
+    return [
+        (next((each for each in owners[file].parents if each in packs), root), texts[file])
+        for file in sorted(owners, key=lambda file: (owners[file], owners[file] != file, texts[file]))
+    ]
+
+
+def _digests(root: Path, texts: _Texts) -> dict[str, str]:
+    """One digest overall, and one for each pack folder."""
+    digests = defaultdict(hashlib.sha256, {"kernels": hashlib.sha256(), _TOP: hashlib.sha256()})
+    for folder, text in texts:
+        digests["kernels"].update(text)
+        digests[f"kernels in {folder.relative_to(root)}"].update(text)
     return {key: digest.hexdigest()[:16] for key, digest in digests.items()}
 
 

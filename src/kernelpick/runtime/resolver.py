@@ -90,6 +90,8 @@ class Resolver:
         self.spec, self._asked, self._forget, self._for_bundle = spec, target, forget, for_bundle
         served = settings.bundle_dirs() and not for_bundle
         self._bundled = bundled(spec, target, self.code) if served else None
+        if self._bundled and not settings.may_compile():
+            self.spec = spec.with_instead(self._bundled.instead)  # it has no binaries for the others
         self.target = self._bundled.target if self._bundled else target
         self.models = self._load_models(
             self._bundled.models if self._bundled else models.model_paths(spec, target.arch)
@@ -378,11 +380,13 @@ class Resolver:
         return Decision(None, self._ranked(problem, options))
 
     def _exact_winners(self, problem: Problem) -> Found:
-        """A sweep times contiguous, aligned tensors, so its winners hold only for those."""
+        """A winner holds for the layouts that its problem's symbols name, and else for contiguous tensors."""
         for source, row in self.winners.exact([ranked_values(problem)], problem.values):
             plain, given = Problem(problem.signature, problem.symbols), problem.given.items()
             if source == "imported" or all(
-                each.aligned and each.steps_like(plain.layouts[name].strides) for name, each in given
+                f"problem.{name}.alignment" in problem.symbols
+                or (each.aligned and each.steps_like(plain.layouts[name].strides))
+                for name, each in given
             ):
                 yield source, row
 

@@ -60,6 +60,7 @@ class Bundled(NamedTuple):
     winners: Sequence[Path]
     rejected: Sequence[Metadata]
     general: Path | None  # the general model that chose the leaders to time
+    instead: Sequence[str]  # the packs that had an `instead` when it was built
 
 
 def bundled(engine: EngineSpec, target: Target, code: str | None) -> Bundled | None:
@@ -85,6 +86,7 @@ def bundled(engine: EngineSpec, target: Target, code: str | None) -> Bundled | N
         [bundle.path(name) for name in part.get("winners", ())],
         part["rejected"],
         bundle.path(part["general"]) if "general" in part else None,
+        part.get("instead", ()),
     )
 
 

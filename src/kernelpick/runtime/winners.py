@@ -170,8 +170,7 @@ def save_winners(file: Path, table: Table) -> None:
 
 def ranked_values(problem: Problem) -> Row:
     """What an engine's exact winner is stored under: the symbols that can change which variant is fastest."""
-    symbols = problem.signature.symbols
-    return {name: value for name, value in problem.values.items() if symbols[name].ranked}
+    return {name: value for name, value in problem.values.items() if problem.signature.symbol(name).ranked}
 
 
 def problem_text(problem: Row) -> str:

@@ -20,8 +20,9 @@ def read_problems(
     """A problem for each distinct row. `fixed` gives, as text, symbols that the table leaves out."""
     symbols = signature.symbols
     given = {name: signature.symbol(name).read(text) for name, text in (fixed or {}).items()}
-    table = read_table(Path(path), list(symbols))
-    places = {name: place for name in symbols if (place := table.find(name)) is not None}
+    known = {**symbols, **signature.layout_symbols}
+    table = read_table(Path(path), list(known))
+    places = {name: place for name in known if (place := table.find(name)) is not None}
     for name, symbol in symbols.items():
         if name not in places and name not in given and not symbol.has_default:
             raise InputError(
@@ -30,9 +31,7 @@ def read_problems(
     if not places:
         raise InputError(f"{table.path} has none of the problem's columns; name them {', '.join(symbols)}")
 
-    columns = {
-        name: _read_symbol(table.column(place), symbols[name], given) for name, place in places.items()
-    }
+    columns = {name: _read_symbol(table.column(place), known[name], given) for name, place in places.items()}
     problems: dict[tuple[Value, ...], Problem] = {}
     by_row = []
     for row, values in enumerate(zip(*columns.values(), strict=True)):

@@ -22,6 +22,7 @@ from kernelpick.heuristics.search.protocol import OK, Outcome
 from kernelpick.jit.backend import INTERPRETER, context_of
 from kernelpick.jit.device import current_device
 from kernelpick.runtime import rejections
+from kernelpick.runtime.models import sources_differ
 from kernelpick.runtime.winners import problem_text
 from kernelpick.tables.timings import ModelColumns, columns_of, read_timings
 from kernelpick.tuning.sweep import folder as sweep
@@ -90,21 +91,32 @@ def read_dataset(
 
 
 def read_sweeps(paths: Sequence[Path]) -> Dataset:
-    """Merge the sweeps' folders, which may come from several machines with the same kind of GPU."""
+    """Merge the sweeps' folders, which may come from several machines with the same kind of GPU.
+
+    The engine may have gained folders of kernels between them.
+    """
     folders = [sweep.RunFolder(path) for path in paths]
-    first, classes, outcomes = folders[0].settings, [], []
+    fullest = max(folders, key=lambda folder: len(folder.settings.origin))
+    first, classes, outcomes = fullest.settings, [], []
     problems: list[Metadata] = []
     places: dict[str, int] = {}
     for folder in folders:
+        origin = folder.settings.origin
+        grew = (
+            len(origin) < len(first.origin)
+            and "kernels" in origin
+            and not sources_differ(origin, [first.origin])
+        )
         for what, value in folder.settings.conditions().items():
-            if value != (wanted := first.conditions()[what]):
+            if value != (wanted := first.conditions()[what]) and not (grew and what == sweep.DIGEST):
                 raise InputError(
-                    f"{folder.path} cannot be merged with {paths[0]}: its {what} is {value}, not {wanted}"
+                    f"{folder.path} cannot be merged with {fullest.path}: its {what} is {value}, not {wanted}"
                 )
         # Each sweep numbers its own specialisation classes, so only its commonest can match another's.
         own, commonest = [], mode(folder.settings.families)
         for problem, number in zip(folder.settings.problems, folder.settings.families, strict=True):
-            own.append(places.setdefault(repr(problem), len(places)))
+            known = {name: each for name, each in problem.items() if each is not None}
+            own.append(places.setdefault(repr(known), len(places)))
             if own[-1] == len(problems):
                 problems.append(problem)
                 classes.append(int(number != commonest))

@@ -27,6 +27,7 @@ from kernelpick.tables.timings import columns_of
 from kernelpick.tuning.dataset import Dataset, digest
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, NewerFormatError, NoVariantError
+from kernelpick.variants.problem import is_layout_symbol
 from kernelpick.variants.target import Target
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 500
@@ -205,7 +206,7 @@ def _mismatch(old: Model, dataset: Dataset) -> str | None:
     if old.target.arch != target.arch:
         return f"is for {old.target.arch}, not {target.arch}"
     for had, frame in zip(columns_of(old)[:2], (timings.problems, timings.variants), strict=True):
-        if had.keys() != set(frame.columns):
+        if not all(map(is_layout_symbol, had.keys() ^ set(frame.columns))):
             return f"is for the columns {','.join(had)}, not {','.join(frame.columns)}"
     return None
 

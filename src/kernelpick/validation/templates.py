@@ -47,7 +47,7 @@ def check_kernels(engine: EngineSpec, places: Mapping[object, Place], ued: Place
         with (ued / "host").blamed():
             reader.module(engine.host)
     absent = []
-    for pack in engine.packs:
+    for pack in (way for each in engine.packs for way in each.ways):
         checked = set()
         for name, source in (item for template in pack.templates for item in template.sources.items()):
             if source.kind not in COMPILED_KINDS:

@@ -15,7 +15,7 @@ from kernelpick import __version__
 from kernelpick.exchange.folders import write_json
 from kernelpick.exchange.hipdnn.launches import Formulas, NotExportableError, conditions_of, dispatch_of
 from kernelpick.heuristics.pick.rules import PickOptions
-from kernelpick.jit.backend import Binary, CompileError, compiler_versions, lower
+from kernelpick.jit.backend import Binary, CompileError, compiler_versions, context_of, lower
 from kernelpick.runtime.compiling import compile_program, default_compiler
 from kernelpick.runtime.engine import Engine
 from kernelpick.variants.dispatch import ExprDispatch
@@ -132,6 +132,7 @@ def _candidates(
 def _builder(engine: EngineSpec, variant: Variant, problem: Problem, target: Target) -> Callable[[], Kernel]:
     """The kernel's source is imported here, and not by the threads that then compile it."""
     pack = next(pack for pack in engine.packs if variant.template in pack.templates)
+    pack = pack.way_for(problem, context_of(target))
     program, dispatch = lower(engine, variant, problem, target), pack.dispatch
     if not program.steps:
         raise InputError(f"the problem {problem} is empty, so there is nothing to compile; give another")

@@ -81,12 +81,13 @@ class Host:
         return [self.engine.signature.problem(each) for each in getattr(self._module, "LARGE_PROBLEMS", ())]
 
     def tensors(self, problem: Problem, seed: int, device: torch.device) -> Tensors:
-        """Every tensor of the problem. Outputs that the host leaves out are allocated."""
+        """Every tensor of the problem, in its layout. Outputs that the host leaves out are allocated."""
         tensors = self._tensors_from("inputs", problem, seed, device)
         where = f"{self.path}: inputs() for {problem}"
         for name in tensors.keys() - problem.layouts.keys():
             raise InputError(f"{where} gave {name!r}, which is not one of its tensors")
-        for name, wanted in problem.layouts.items():
+        for name, layout in problem.layouts.items():
+            wanted = Layout.contiguous(layout.dtype, layout.dims)
             if name not in tensors:
                 if problem.signature.tensors[name].read:
                     raise InputError(f"{where} must give {name!r}")
@@ -98,13 +99,15 @@ class Host:
                     f"{where}: {name} must be a new, contiguous {wanted.dtype} tensor of shape "
                     f"{list(wanted.dims)} on {device}"
                 )
+            if layout != wanted:
+                tensors[name] = _laid_out(tensor, layout)
         return tensors
 
     def outputs(self, function: str, problem: Problem, tensors: Mapping[str, torch.Tensor]) -> Tensors:
         """What `reference` or `baseline` gives for each written tensor."""
         specs = problem.signature.tensors
         given = {
-            name: tensor.clone() if specs[name].written else tensor
+            name: tensor.clone() if specs[name].written else tensor.contiguous()
             for name, tensor in tensors.items()
             if specs[name].read
         }
@@ -117,7 +120,7 @@ class Host:
 
     def _tensors_from(self, function: str, problem: Problem, *args: Any) -> Tensors:
         with self._calling(function, problem):
-            result = getattr(self._module, function)(problem.values, *args)
+            result = getattr(self._module, function)(problem.declared_values, *args)
         if not (
             isinstance(result, Mapping)
             and all(isinstance(each, torch.Tensor | None) for each in result.values())
@@ -211,11 +214,18 @@ def _completes(opinion: Expected, other: Expected) -> bool:
     return False
 
 
+def _laid_out(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """A copy whose gaps hold poison, so that reading them shows."""
+    start = 0 if layout.aligned else 1
+    poison(memory := tensor.new_empty(start + layout.span))
+    return memory.as_strided(layout.dims, layout.strides, start).copy_(tensor)
+
+
 def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Sums of the bits of contiguous tensors."""
+    """Sums of the bits of the tensors' storages."""
     sums = []
     for tensor in tensors:
-        data = tensor.view(-1).view(torch.uint8)
+        data = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
         whole = len(data) // 8 * 8
         sums += [data[:whole].view(torch.int64).sum()] if whole else []
         sums += [data[whole:].sum()] if whole < len(data) else []
@@ -253,7 +263,7 @@ def _error(found: torch.Tensor, wanted: torch.Tensor, where: torch.Tensor | None
 
 def _allowed(host: Host, problem: Problem, values: Tensors, outputs: Tensors) -> dict[str, float]:
     if host.has("tolerance"):
-        return dict.fromkeys(values, float(host.call("tolerance", problem.values)))
+        return dict.fromkeys(values, float(host.call("tolerance", problem.declared_values)))
     allowed, outputs = dict.fromkeys(values, 0.0), _comparable(outputs)
     for name, value in values.items():
         if outputs[name].is_floating_point() and value.numel():

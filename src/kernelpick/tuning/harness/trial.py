@@ -198,8 +198,13 @@ class Trial:
     def _time_baseline(self, count: int) -> None:
         if self._host.has("baseline"):
             inputs = {name: tensor for name, tensor in self._tensors.items() if self._specs[name].read}
-            baseline = partial(self._host.call, "baseline", self.problem.values, inputs)
-            baseline()
+            baseline = partial(self._host.call, "baseline", self.problem.declared_values, inputs)
+            try:
+                baseline()
+            except InputError:
+                if self.problem.given:  # it need take only contiguous tensors
+                    return
+                raise
             self.baseline = round(median(_timer(self._device).sample([baseline], [count])[0]), 3)
 
     def _launch_poisoned(self, row: int) -> None:

@@ -26,12 +26,14 @@ from kernelpick.variants.errors import InputError, check_format
 from kernelpick.variants.expr import Value
 from kernelpick.variants.fields import Field, FieldType
 from kernelpick.variants.limits import MAX_BYTES
+from kernelpick.variants.problem import is_layout_symbol
 from kernelpick.variants.target import Target, stored_target
 from kernelpick.variants.template import Metadata
 
 FORMAT = 1
 SETTINGS, TIMINGS, WINNERS, RESULT = "settings.json", "timings.csv", "winners.csv", "result.json"
 STUDY, MODEL = "study.journal", "model"
+DIGEST = "kernels' digest"
 
 _TYPES: dict[FieldType, set[type]] = {
     "bool": {bool},
@@ -80,9 +82,11 @@ class Settings(BaseModel):
         return {
             "engine": self.origin.get("engine"),
             "GPU": f"{self.target.product} with {self.target.cu_count} compute units",
-            "kernels' digest": self.origin.get("kernels"),
+            DIGEST: self.origin.get("kernels"),
             "Triton": self.origin.get("triton"),
-            "columns": [name for columns in self.columns.values() for name, _ in columns],
+            "columns": [
+                name for own in self.columns.values() for name, _ in own if not is_layout_symbol(name)
+            ],
         }
 
     def check_resumable(self, wanted: "Settings", folder: Path) -> None:

@@ -34,7 +34,10 @@ class EngineSpace:
     def __init__(self, engine: EngineSpec, problems: Sequence[Problem], target: Target) -> None:
         self.engine, self.target = engine, target
         self.bound = problems
-        self.problems: Sequence[Metadata] = [problem.values for problem in problems]
+        # A table has the same columns in every row, but only some problems have layout symbols.
+        named = {name for problem in problems for name in problem.values}
+        blank = dict.fromkeys(name for name in engine.signature.layout_symbols if name in named)
+        self.problems: Sequence[Metadata] = [each.declared_values | blank | each.values for each in problems]
         self._context = context_of(target)
         self._packs = swept_packs(engine, target.arch)
         self.workload = workload_of(self._packs)
