@@ -1,4 +1,8 @@
-"""How good are `kp.ops.linear`'s picks on shapes that its model never saw? Needs a GPU.
+"""How fast is `kp.ops.linear` on problems that its model never saw? Needs a GPU.
+
+    python benchmarks/gemm.py
+
+times the forward pass and both gradients beside torch, which calls cuBLAS or hipBLASLt. To score the picks:
 
     kernelpick sweep gemm --problems benchmarks/data/gemm_unseen.csv \\
         --budget all --samples 7 --no-fit -o unseen
@@ -10,6 +14,8 @@ The sweep times the whole catalog. This then times each shape's leaders again, s
 
 import argparse
 import csv
+from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -23,17 +29,29 @@ import kernelpick as kp
 from kernelpick.heuristics.pick.full import BoundModel
 from kernelpick.heuristics.pick.selector import Selector
 from kernelpick.heuristics.storage import load_model
-from kernelpick.jit.backend import context_of, lower
+from kernelpick.jit.backend import CompileError, context_of, lower
 from kernelpick.jit.device import current_device
 from kernelpick.jit.tensors import torch_dtype
 from kernelpick.jit.timing import Timer
 from kernelpick.packs.gemm import kernels
+from kernelpick.runtime.compiling import default_compiler
+from kernelpick.tables.problems import read_problems
 from kernelpick.tuning.harness.host import Expected, Host
 from kernelpick.tuning.sweep.folder import RunFolder
 
 LEADERS = 12
 REAL = 80  # of the list's first shapes are layers of real models
 REGIMES = [(1, 16), (17, 128), (129, 1024), (1025, 8192)]
+
+LAYOUTS = Path(__file__).parent / "data" / "gemm_layouts_unseen.csv"
+# By whether x and weight are transposed: the name, the size that counts tokens, and the ends of its regimes
+PRODUCTS = {
+    (False, False): ("forward", "m", (16, 256, 6000)),
+    (False, True): ("input gradient", "m", (256, 2048, 12000)),
+    (True, True): ("weight gradient", "k", (256, 2048, 12000)),
+    (True, False): ("x alone transposed", "m", (6000,)),
+}
+WORST = 8  # cases that are listed
 
 # block_m, block_n, block_k, num_stages and num_warps of the 16 CUDA configs in Triton's matmul tutorial
 TUTORIAL = [
@@ -136,9 +154,69 @@ def summarise(rows, others):
                 line("      on layers of real models", "torch", "pick", real)
 
 
+def beside_torch(engine, host, timer, problems):
+    """Yields a row for each problem. A wrong result ends the run."""
+    device, compiler = current_device(), default_compiler()
+    picks = [engine.pick(**problem.values) for problem in problems]
+    programs = [lower(engine._spec, *each, device.target) for each in zip(picks, problems, strict=True)]
+
+    def build(request):
+        with suppress(CompileError):  # the launch will pass over it
+            compiler.get(request, device.target)
+
+    with compiler.pool() as pool:
+        list(pool.map(build, dict.fromkeys(step.request for each in programs for step in each.steps)))
+    for problem, pick in zip(problems, picks, strict=True):
+        tensors, values = host.tensors(problem, 0, device.handle), problem.values
+        calls = [
+            partial(each, tensors["x"], tensors["weight"])
+            for each in (kp.ops.linear, torch.nn.functional.linear)
+        ]
+        ours, _ = (call() for call in calls)
+        fault = Expected.from_reference(host, problem, tensors).fault({"out": ours})
+        assert not fault, (problem, pick, fault)
+        name, tokens, ends = PRODUCTS["x.order" in values, "weight.order" in values]
+        yield {
+            "product": name,
+            **{size: values[size] for size in "mnk"},
+            "tokens": next((f"up to {end}" for end in ends if values[tokens] <= end), "more"),
+            "aligned": all(values[size] % 8 == 0 for size in "mnk" if size != tokens),
+            "pick": f"{pick.template.name}: {pick}",
+            **dict(zip(("pick_us", "torch_us"), timed(timer, calls), strict=True)),
+        }
+
+
+def summarise_products(rows):
+    def speed(row):
+        return row["torch_us"] / row["pick_us"]
+
+    print(f"Speed over torch\n{HEADING}")
+    for name, *_ in PRODUCTS.values():
+        groups = defaultdict(list)
+        for row in (row for row in rows if row["product"] == name):
+            regime = f"{row['tokens']} tokens" if row["aligned"] else "a width that is no multiple of 8"
+            for label in name, f"  {regime}":
+                groups[label].append(speed(row))
+        for label, ratios in groups.items():
+            print(ratio_line(label, ratios))
+    print("The worst, by m, n and k:")
+    for row in sorted(rows, key=speed)[:WORST]:
+        print(f"{speed(row):.3f}  {row['product']}, {row['m']} {row['n']} {row['k']}, {row['pick']}")
+
+
+def report(rows, path):
+    if path:
+        with path.open("w", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]))
+            writer.writeheader()
+            writer.writerows(rows)
+    print(f"{current_device().name}, torch {torch.__version__}, Triton {triton.__version__}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("sweep", type=Path, help="the folder of an exhaustive sweep of the unseen shapes")
+    parser.add_argument("sweep", type=Path, nargs="?", help="the folder of an exhaustive sweep")
+    parser.add_argument("--problems", type=Path, default=LAYOUTS, help="those to time, with no sweep")
     parser.add_argument("--model", type=Path, action="append", default=[], help="also score this model")
     parser.add_argument("--csv", type=Path, help="write every time here")
     args = parser.parse_args()
@@ -146,6 +224,12 @@ def main():
     engine, device = kp.engine("gemm"), current_device()
     spec, context = engine._spec, context_of(device.target)
     host, timer = Host(spec), Timer(device)
+    if not args.sweep:
+        rows = list(beside_torch(engine, host, timer, read_problems(args.problems, spec.signature)))
+        report(rows, args.csv)
+        summarise_products(rows)
+        print(f"All {len(rows)} results are correct.")
+        return
     others = {
         path.name: Selector(spec, device.target, context, [BoundModel(load_model(path), spec, context)], None)
         for path in args.model
@@ -155,12 +239,7 @@ def main():
         parser.error(f"the catalog has none of a shape's leaders in {args.sweep}; sweep it again")
     autotune = autotuned(timer, [problem for problem, _ in problems])
     rows = [measure(engine, host, timer, autotune, *each, others) for each in problems]
-    if args.csv:
-        with args.csv.open("w", newline="") as file:
-            writer = csv.DictWriter(file, list(rows[0]))
-            writer.writeheader()
-            writer.writerows(rows)
-    print(f"{device.name}, torch {torch.__version__}, Triton {triton.__version__}")
+    report(rows, args.csv)
     summarise(rows, others)
     # Last, since the profiler slows every later launch. With no plans kept, each call is a shape's first.
     engine._plans.clear()

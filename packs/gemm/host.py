@@ -54,7 +54,7 @@ def baseline(problem: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) ->
 
 
 def problems(seed: int) -> Iterator[dict[str, Any]]:
-    """Layers of real models and log-uniform shapes, half and half."""
+    """Layers of real models and log-uniform shapes, half and half, in forward and backward passes."""
     rng = random.Random(seed)
     while True:
         m = _batch(rng)
@@ -62,10 +62,29 @@ def problems(seed: int) -> Iterator[dict[str, Any]]:
         # Large problems are slow to time and all alike, so few are kept.
         if 2 * m * n * k > (4e12 if rng.random() < 0.2 else 3e11) or n * k > 1.1e9:
             continue
-        problem = {"m": m, "n": n, "k": k, "dtype": "bf16", "bias": False}
-        # Each of these needs binaries of its own, so they come one at a time.
-        oddities = {"dtype": "fp16", "bias": True, "n": n + rng.randint(1, 7), "k": k + rng.randint(1, 7)}
-        yield problem | (dict([rng.choice(list(oddities.items()))]) if rng.random() < 0.16 else {})
+        # Each oddity needs binaries of its own, so they come one at a time.
+        oddity = rng.choices([None, "n", "k", "fp16", "bias"], weights=[74, 7, 11, 4, 4])[0]
+        n, k = (size + rng.choice([1, 2, 4]) * (oddity == name) for name, size in [("n", n), ("k", k)])
+        problem = {
+            "m": m,
+            "n": n,
+            "k": k,
+            "dtype": "fp16" if oddity == "fp16" else "bf16",
+            "bias": oddity == "bias",
+        }
+        yield problem | ({} if oddity in ("fp16", "bias") else _product(rng, m, n, k))
+
+
+def _product(rng: random.Random, tokens: int, n: int, k: int) -> dict[str, Any]:
+    """A layer's forward pass, its input or weight gradient, or the one layout that is none of these."""
+    products: list[dict[str, Any]] = [
+        {},
+        {"n": k, "k": n, "weight.order": (1, 0)},
+        {"m": n, "n": k, "k": tokens, "x.order": (1, 0), "weight.order": (1, 0)},
+        {"m": -(-tokens // 8) * 8, "x.order": (1, 0)},
+    ]
+    # Training seldom has so few tokens.
+    return rng.choices(products, weights=[80, 12, 8, 0] if tokens < 32 else [25, 33, 39, 3])[0]
 
 
 def _log_uniform(rng: random.Random, low: int, high: int) -> int:

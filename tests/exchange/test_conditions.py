@@ -19,7 +19,7 @@ TARGET = find_target("gfx942")
 
 def admits(engine, variant, built_for, problem):
     pack = next(pack for pack in engine.packs if variant.template in pack.templates)
-    program = lower(engine, variant, built_for, TARGET)
+    pack, program = pack.way_for(built_for, context_of(TARGET)), lower(engine, variant, built_for, TARGET)
     conditions = conditions_of(program, pack, pack.dispatch, Formulas(program, pack.dispatch))
     env = {**context_of(TARGET), **problem.env, **variant.env}
     return all(evaluate(each, env) is True for each in conditions.values())
@@ -28,12 +28,16 @@ def admits(engine, variant, built_for, problem):
 def serves(built, needed):
     """Whether one step's binary assumes nothing that is false of the other's arguments."""
     ours, theirs = (json.loads(step.request.spec) for step in (built, needed))
-    return ours["options"] == theirs["options"] and all(
-        own == other
-        or (own == ["i32", []] and other == ["constexpr", 1])
-        or (own[0] == other[0] != "constexpr" and all(each in other[1] for each in own[1]))
-        or (own[0] == "i64" and type(value) is int and all(value % step == 0 for _, step in own[1]))
-        for own, other, value in zip(ours["params"], theirs["params"], needed.args, strict=True)
+    return (
+        built.name == needed.name
+        and ours["options"] == theirs["options"]
+        and all(
+            own == other
+            or (own == ["i32", []] and other == ["constexpr", 1])
+            or (own[0] == other[0] != "constexpr" and all(each in other[1] for each in own[1]))
+            or (own[0] == "i64" and type(value) is int and all(value % step == 0 for _, step in own[1]))
+            for own, other, value in zip(ours["params"], theirs["params"], needed.args, strict=True)
+        )
     )
 
 

@@ -51,6 +51,29 @@ def test_strides(device, view, split_k):
     assert_correct(plan(x, weight, bias), x, weight, bias)
 
 
+@pytest.mark.parametrize(("m", "n", "k", "split_k"), [(20, 34, 132, 2), (22, 36, 66, 1), (24, 33, 37, 1)])
+def test_sizes_that_allow_only_narrow_loads(device, m, n, k, split_k):
+    x, weight, turn = normal(device, m, k), normal(device, n, k), VIEWS["transposed"]
+    cases = [
+        ("gemm_tiled", x, turn(weight)),
+        ("gemm_tiled", turn(x), weight),
+        ("gemm_tiled", turn(x), turn(weight)),
+    ]
+    for pack, *operands in cases + [("gemm_unaligned", x, weight)] * (k % 2 == 0):
+        plan = kp.engine("gemm").plan(*operands, knobs={"pack": pack, "split_k": split_k})
+        assert_correct(plan(*operands), *operands)
+
+
+@pytest.mark.parametrize("k", [4096, 4099])
+@pytest.mark.parametrize("transposed", [["weight"], ["x", "weight"]])
+def test_the_shipped_model_gives_gradients_the_forward_pick(transposed, k):
+    """Tokens are k in a weight gradient, and their number does not bear on its alignment."""
+    gemm, sizes = kp.engine("gemm"), {"m": 4096, "n": 4096, "dtype": "bf16", "target": "h100"}
+    found = gemm.explain(**sizes, k=k, **{f"{name}.order": (1, 0) for name in transposed})
+    assert found.winner == gemm.pick(**sizes, k=4096 if "x" in transposed else k)
+    assert "source has changed" not in (found.stale or "")
+
+
 def test_one_shape_with_two_alignments_gets_two_plans(device):
     x, weight = normal(device, 8, 64), normal(device, 32, 64)
     for each in (x, VIEWS["misaligned"](x), x):
@@ -119,6 +142,17 @@ def test_offsets_past_two_to_the_31(device, split_k):
     x = normal(device, 3, 4096, dtype=torch.bfloat16)
     found = kp.engine("gemm").plan(x, weight, knobs={"split_k": split_k})(x, weight)
     assert_correct(found, x, weight.contiguous())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pitch", [2**22, 2**22 + 4])
+def test_transposed_offsets_past_two_to_the_31(device, pitch):
+    weight = torch.randn(528, pitch, dtype=torch.bfloat16, device=device)[:, :4096].T
+    x = normal(device, 3, 528, dtype=torch.bfloat16)
+    hopper = torch.version.cuda and torch.cuda.get_device_capability() == (9, 0)
+    for pack in ["gemm_tiled", "gemm_padded" if pitch % 8 else "gemm_tma"][: 2 if hopper else 1]:
+        found = kp.engine("gemm").plan(x, weight, knobs={"pack": pack})(x, weight)
+        assert_correct(found, x, weight.contiguous())
 
 
 @pytest.mark.gpu

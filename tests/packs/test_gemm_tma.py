@@ -63,6 +63,46 @@ def test_any_n_and_k_within_padded_rows(normal, n, split_k):
     check(knobs("gemm_tma", 16, 64, split_k), normal(5, 264)[:, :259], normal(n, 272)[:, :259], None)
 
 
+def operands(normal, m, n, k, transposed):
+    """x and weight, of which those that `transposed` names are column-major."""
+    return (
+        normal(k, rows).T if name in transposed else normal(rows, k) for name, rows in [("x", m), ("w", n)]
+    )
+
+
+@pytest.mark.parametrize(
+    ("wanted", "m", "n", "k", "transposed"),
+    [
+        (knobs("gemm_tma", 48, 64), 88, 72, 136, "x"),
+        (knobs("gemm_tma", 64, 96), 24, 104, 72, "w"),
+        (knobs("gemm_tma", 128, 192, 3), 16, 200, 200, "xw"),
+        (knobs("gemm_persistent", 144, 256), 152, 8, 72, "x"),
+        (knobs("gemm_persistent", 128, 160), 3, 168, 72, "w"),
+    ],
+)
+def test_transposed_operands(normal, wanted, m, n, k, transposed):
+    check(wanted, *operands(normal, m, n, k, transposed), normal(n))
+
+
+def test_a_weight_gradient_may_have_any_number_of_tokens(normal):
+    check(knobs("gemm_persistent", 128, 192), *operands(normal, 136, 200, 77, "xw"), None)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "m", "n", "k", "transposed", "copied"),
+    [
+        (knobs("gemm_padded", 32, 64), 38, 70, 131, "", (38 + 70) * 192),
+        (knobs("gemm_padded", 128, 256), 5, 70, 72, "w", 72 * 128),
+        (knobs("gemm_padded", 64, 64), 68, 16, 40, "xw", 40 * 128),
+        (knobs("gemm_padded", 64, 128, 3), 8, 20, 196, "x", 20 * 256 + 2 * 3 * 8 * 20),
+    ],
+)
+def test_only_the_operands_that_tma_cannot_address_are_copied(normal, wanted, m, n, k, transposed, copied):
+    x, weight = operands(normal, m, n, k, transposed)
+    assert GEMM.plan(x, weight, knobs=wanted).workspace_bytes == 2 * copied
+    check(wanted, x, weight, normal(n))
+
+
 def test_a_persistent_program_takes_several_tiles(normal):
     """On a device of five units, and in two bands."""
     x, weight = normal(2100, 72), normal(136, 72)
@@ -74,11 +114,17 @@ def test_a_persistent_program_takes_several_tiles(normal):
 
 
 @pytest.mark.parametrize(
-    ("block_m", "m", "units", "tail"),
-    [(128, 260, 4, "halves"), (128, 520, 8, "quarters"), (256, 260, 4, "halves")],
+    ("block_m", "m", "units", "tail", "transposed"),
+    [
+        (128, 260, 4, "halves", ""),
+        (128, 520, 8, "quarters", ""),
+        (256, 260, 4, "halves", ""),
+        (128, 520, 8, "quarters", "w"),
+        (256, 264, 4, "halves", "x"),
+    ],
 )
-def test_a_short_last_wave_is_taken_in_pieces(normal, block_m, m, units, tail):
-    x, weight, bias = normal(m, 72), normal(328, 72), normal(328)
+def test_a_short_last_wave_is_taken_in_pieces(normal, block_m, m, units, tail, transposed):
+    (x, weight), bias = operands(normal, m, 328, 72, transposed), normal(328)
     device, problem = device_of(x.device), GEMM._problem((x, weight, bias), {})[0]
     (variant,) = [
         each
@@ -86,7 +132,8 @@ def test_a_short_last_wave_is_taken_in_pieces(normal, block_m, m, units, tail):
         if each.metadata["tail"] and each.metadata["block_m"] == block_m
     ]
     program = lower(GEMM._spec, variant, problem, replace(device.target, cu_count=units))
-    assert [(step.name, step.grid[0]) for step in program.steps] == [("persistent", units), (tail, units)]
+    steps = [(step.name.removeprefix("any_"), step.grid[0]) for step in program.steps]
+    assert steps == [("persistent", units), (tail, units)]
     out = x.new_full((m, 328), torch.nan)
     load_program(GEMM._spec, program, device)(x, weight, bias, out)
     assert_correct(out, x, weight, bias)
@@ -106,13 +153,14 @@ def test_tiles_have_a_rest_only_on_their_right_edge():
 @pytest.mark.parametrize(
     "view",
     [
-        lambda t: t.T.contiguous().T,
+        lambda t: functional.pad(t.T, (0, 4)).contiguous()[:, :-4].T,
+        lambda t: t.as_strided(t.shape, (1, 8)),
         lambda t: functional.pad(t, (0, 4))[:, :-4],
         lambda t: functional.pad(t.flatten(), (4, 0))[4:].view(t.shape),
         lambda t: t[:1].expand(t.shape),
         lambda t: t.as_strided(t.shape, (8, 1)),
     ],
-    ids=["transposed", "odd rows", "misaligned", "expanded", "overlapping"],
+    ids=["odd columns", "overlapping columns", "odd rows", "misaligned", "expanded", "overlapping"],
 )
 def test_operands_that_tma_cannot_address_are_refused(normal, pack, view):
     plain = normal(16, 64)

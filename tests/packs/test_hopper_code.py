@@ -13,6 +13,8 @@ from kernelpick.variants.target import find_target
 
 GEMM = {"m": 1280, "n": 4096, "k": 4096, "bias": True}
 SPLIT = {"pack": "gemm_tma", "block_m": 192, "block_n": 128, "split_k": 2}
+PERSISTENT = {"pack": "gemm_persistent", "block_m": 128, "block_n": 192}
+TRANSPOSED = {"x.order": (1, 0), "weight.order": (1, 0)}
 DECODE = {"batch": 1, "heads": 16, "seqlen_k": 4096}
 
 
@@ -32,13 +34,30 @@ def compiled(tmp_path):
     return launches
 
 
-@pytest.mark.parametrize("knobs", [{"pack": "gemm_persistent", "block_m": 128, "block_n": 192}, SPLIT])
-def test_matrix_instructions_overlap_each_other_and_the_loads(compiled, knobs):
-    binary, code = next(compiled("gemm", GEMM | {"m": 300}, knobs))
+@pytest.mark.parametrize(
+    ("knobs", "values"), [(PERSISTENT, {"m": 300}), (SPLIT, {"m": 300}), (PERSISTENT, TRANSPOSED)]
+)
+def test_matrix_instructions_overlap_each_other_and_the_loads(compiled, knobs, values):
+    binary, code = next(compiled("gemm", GEMM | values, knobs))
     assert not binary.spills
     assert code[: code.index("HGMMA")].count("UTMALDG") >= 3 * 3  # three steps ahead
     # All eight of a step are issued before a wait, which leaves both of its groups running.
     assert re.findall(r"HGMMA|gsb0, 0x\d", code)[:9] == [*["HGMMA"] * 8, "gsb0, 0x2"]
+
+
+@pytest.mark.parametrize(
+    ("pack", "values", "widths"),
+    [
+        ("gemm_tiled", TRANSPOSED | {"n": 3420, "k": 999}, {".128", ".64"}),
+        ("gemm_unaligned", {"k": 1366}, {""}),
+    ],
+)
+def test_pointers_load_as_widely_as_the_rows_allow(compiled, pack, values, widths):
+    knobs = {"pack": pack, "block_m": 64, "block_n": 64, "block_k": 64, "split_k": 1}
+    binary, code = next(compiled("gemm", GEMM | {"bias": False} | values, knobs))
+    assert not binary.spills
+    assert "LDG." not in code
+    assert set(re.findall(r"LDGSTS\S*?(\.64|\.128|) ", code)) == widths
 
 
 def test_mla_loads_ahead_and_computes_each_score_once(compiled):
