@@ -219,6 +219,12 @@ def _end_values(started: gl.tuple, ring: gl.tuple, at: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
+def _own_sums(weights: gl.tensor) -> gl.tensor:
+    """Four threads share a row, in runs of two columns. Their sums are not added until the tile ends."""
+    return gl.sum(gl.sum(weights.reshape([ROWS, weights.shape[1] // 8, 4, 2]), 3), 1)
+
+
+@gluon.jit
 def _weigh(
     logits: gl.tensor,
     peak: gl.tensor,
@@ -246,7 +252,7 @@ def _weigh(
     new_peak = gl.maximum(peak, gl.max(logits, 1))
     factor, offset, shrink = rescale(peak, new_peak, scale)
     weights = gl.exp2(logits * factor[:, None] - offset[:, None])
-    return weights, shrink, new_peak, total * shrink + gl.sum(weights, 1)
+    return weights, shrink, new_peak, _times(total, shrink) + _own_sums(weights)
 
 
 @gluon.jit
@@ -288,7 +294,7 @@ def _compute(
     BLOCK_N: gl.constexpr = k_ring[0][0].shape[3]
     DTYPE: gl.constexpr = k_ring[0][0].dtype
     no_peak = gl.full([ROWS], -FP32_MAX, gl.float32, gl.SliceLayout(1, _layout(BLOCK_N)))
-    no_total = gl.zeros_like(no_peak)
+    no_total = gl.zeros_like(_own_sums(gl.full([ROWS, BLOCK_N], 0, gl.float32, _layout(BLOCK_N))))
     if NEXT == 0:
         _let_issue(NEXT, PING_PONG)
 
@@ -324,7 +330,8 @@ def _compute(
             weights = exact.to(DTYPE)
 
         v_at, k_at, out_at = k_at, _after(k_at, k_ring), q_at
-        shares = share(peak, total, scale if FUSED else 1.0, sinks, gl.cast(head, gl.int64) * sinks_stride)
+        sums = gl.convert_layout(gl.sum(total, 1), peak.type.layout, True)
+        shares = share(peak, sums, scale if FUSED else 1.0, sinks, gl.cast(head, gl.int64) * sinks_stride)
         if Q_STAGES == 1:
             started = _start_values(weights, weighted, v_ring, v_at)
             _leave_result(_end_values(started, v_ring, v_at), shares, q_ring, out_at)
