@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from kernelpick.cache.files import replace_file
-from kernelpick.heuristics.pick.rules import backends_of, packs_for
+from kernelpick.heuristics.pick.rules import backends_of, has_value, packs_for
 from kernelpick.heuristics.pick.selector import PickOptions, Selector
 from kernelpick.heuristics.search.protocol import COMPILE_ERROR, OK, REJECTING, Batch, Outcome
 from kernelpick.jit.device import current_device
@@ -23,6 +23,7 @@ from kernelpick.tuning.sweep.calibration import calibrate
 from kernelpick.tuning.sweep.folder import SweepOptions
 from kernelpick.tuning.sweep.space import EngineSpace
 from kernelpick.tuning.sweep.workflow import Report, open_session, sweep_engine
+from kernelpick.variants.catalog import ExprMatcher
 from kernelpick.variants.engine import EngineSpec, Pack
 from kernelpick.variants.errors import InputError, KernelpickError, NoVariantError
 from kernelpick.variants.problem import Problem
@@ -56,12 +57,13 @@ def _compile_some(spec: EngineSpec, problems: Sequence[Problem], target: Target)
     if listed is None:
         return "one variant compiled; there are too many to list"
     compiled = 0
-    for pack, template in ((owner, each) for owner in spec.packs for each in owner.templates):
+    engine = Engine(replace(spec, packs=tuple(replace(pack, runs="always") for pack in spec.packs)))
+    for template in spec.templates:
         own = [place for place, row in enumerate(listed) if row[TEMPLATE] == str(template.id)]
         if own and applies[:, own].any():
             problem = problems[int(applies[:, own].sum(axis=1).argmax())]
-            alone = replace(spec, packs=(replace(pack, templates=(template,), runs="always"),))
-            Engine(alone)._case(problem, target, PickOptions()).build()
+            only = ExprMatcher(f"the template is {template.name}", has_value(TEMPLATE, str(template.id)))
+            engine._case(problem, target, PickOptions(rules=[only])).build()
             compiled += 1
     idle = f"; {count} problems have none" if (count := (~applies.any(axis=1)).sum()) else ""
     return f"{len(listed)} variants, {compiled} compiled as a sample{idle}"
