@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -76,6 +77,11 @@ class Catalog(Sequence[Variant]):
 
     def __repr__(self) -> str:
         return f"<Catalog of {len(self):,} variants>"
+
+    @cached_property
+    def variants(self) -> list[Variant]:
+        """All of them, built once."""
+        return [*self]
 
     @property
     def template_rows(self) -> NDArray[np.uint32]:
@@ -185,7 +191,7 @@ class PythonMatcher:
     test: Callable[[Variant], bool]
 
     def admits(self, candidates: Catalog, env: Env) -> NDArray[np.bool_]:
-        return np.fromiter(map(self.test, candidates), dtype=bool, count=len(candidates))
+        return np.fromiter(map(self.test, candidates.variants), dtype=bool, count=len(candidates))
 
 
 Matcher: TypeAlias = ExprMatcher | PythonMatcher

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from kernelpick.variants.errors import InputError, suggest
@@ -143,6 +143,7 @@ def stored_target(facts: Mapping[str, Any]) -> Target:
     return replace(target, product=known.product) if known else target
 
 
+@lru_cache
 def find_target(name: str) -> Target:
     """The target for an arch (`gfx942`, `gfx942:sramecc+:xnack-`, `sm_90a`) or a product (`mi300x`)."""
     key = re.sub(r"^(sm_\d+)a$", r"\1", name.strip().lower().partition(":")[0])

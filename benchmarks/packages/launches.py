@@ -16,7 +16,7 @@ from triton.runtime.jit import KernelInterface
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelpick.jit.triton_backend.arguments import decode_all, encode, encode_all
-from kernelpick.jit.triton_backend.autotuner import prune
+from kernelpick.jit.triton_backend.autotuner import copy_of, prune
 from kernelpick.jit.triton_backend.user_kernels import layers, name_of
 from kernelpick.tuning.corpus.examples import recorded_launch
 
@@ -76,7 +76,7 @@ def allowed(launch: Launch, configs: Sequence[triton.Config]) -> list[triton.Con
         return list(configs)
     view = copy.copy(launch.kernel)
     view.perf_model = None
-    return prune(view, configs, launch.args, {**launch.kwargs, "grid": launch.grid})
+    return prune(view, [*map(copy_of, configs)], launch.args, {**launch.kwargs, "grid": launch.grid})
 
 
 @contextmanager

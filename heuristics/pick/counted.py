@@ -50,30 +50,30 @@ class Counted:
         self._is_borrowed = model.origin.get("arch") != target.arch
         self._gap = traits(target).launch_seconds / CYCLE_SECONDS / model.factors[_START]
         self._most_side = 65535 if target.vendor == "nvidia" else np.inf
-        self._rows = np.arange(len(catalog))
+        self._rows, sample = np.arange(len(catalog)), catalog
         if len(catalog) > MOST_COUNTED:  # a large prime spreads them over every field's values
             self._rows = np.sort(np.argsort(self._rows * 2654435761 % 2**32)[:MOST_COUNTED])
-        variants: list[Variant] = [*catalog[self._rows]]
-        by_id = sorted(range(len(variants)), key=lambda place: variants[place].id)
-        self._rows, self._variants = self._rows[by_id], [variants[place] for place in by_id]
-        self._count = counter(self._variants)
+            sample = catalog[self._rows]
+        by_id = sorted(range(len(sample)), key=lambda place: sample.variants[place].id)
+        self._rows, self._variants = self._rows[by_id], np.fromiter(sample.variants, dtype=object)[by_id]
+        self._count = counter(self._variants.tolist())
         self._describer = lru_cache(MOST_READINGS)(partial(Describer, target=target))
         self._tie_breaks = TIE_BREAK * _moderation(catalog[self._rows])
 
     def admitted(self, allowed: Mask) -> list[Variant]:
         """Those that `rank` scores, by id."""
-        return [*itertools.compress(self._variants, allowed[self._rows].tolist())]
+        return self._at(allowed[self._rows])
 
     def rank(self, problem: Problem, allowed: Mask, bias: Floats | None = None) -> Order:
         """`bias` has what else is known of each row of the catalog, as a score."""
-        places = np.flatnonzero(allowed[self._rows])
+        places = allowed[self._rows].nonzero()[0]
         known = self._tie_breaks if bias is None else self._tie_breaks + bias[self._rows]
         try:
             described, fits, unread = self._read(problem)
         except UnreadableError as error:
             places = places[np.argsort(-known[places], kind="stable")]
             return Order(places, np.zeros(len(places), dtype=np.float32), [str(error)], None)
-        known = known - np.float32(UNFIT) * ~fits
+        known = np.where(fits, known, known - UNFIT)
         if not len(places):
             return Order(places, known[places], unread, described)
         order, scores = self.model.rank(
@@ -83,7 +83,7 @@ class Counted:
 
     def ranked(self, problem: Problem) -> list[Variant]:
         """The counted variants by the general model alone, with no rule applied."""
-        return [self._variants[row] for row in self.rank(problem, np.ones(len(self.catalog), bool)).rows]
+        return self._at(self.rank(problem, np.ones(len(self.catalog), bool)).rows)
 
     def doubts(self, problem: Problem) -> bool | None:
         """Whether the order rests on a guess, or on another arch's timings. None if there is no order."""
@@ -94,10 +94,10 @@ class Counted:
 
     def fitting(self, problem: Problem) -> set[Variant]:
         """Those that are expected to compile, fit and launch. Raises UnreadableError."""
-        return set(itertools.compress(self._variants, self._describe(self._count(problem))[1]))
+        return set(self._at(self._describe(self._count(problem))[1]))
 
     def variants(self, order: Order, allowed: Mask) -> Iterator[Variant]:
-        ranked = map(self._variants.__getitem__, order.rows.tolist())
+        ranked = iter(self._at(order.rows))
         if len(self._rows) == len(allowed):
             return ranked
         return itertools.chain(ranked, self.catalog[np.setdiff1d(np.flatnonzero(allowed), self._rows)])
@@ -107,6 +107,10 @@ class Counted:
         return (
             limit_of(order.described.take(order.rows[:count]), self.model.factors) if order.described else []
         )
+
+    def _at(self, rows: Rows | Mask) -> list[Variant]:
+        variants: list[Variant] = self._variants[rows].tolist()
+        return variants
 
     def _read(self, problem: Problem) -> tuple[Described, Mask, list[str]]:
         """A kernel that Triton takes must launch, even if its counts make no sense."""

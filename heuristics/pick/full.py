@@ -211,9 +211,9 @@ class FullPath:
             candidates = model.catalog if model and shortlisted else self.catalog
             opt_in = held_back(self.engine, knobs, None if shortlisted else self.checked)
             passed, removed = self.rules.apply(candidates, env, [*extra, *opt_in])
-            if passed.any():
+            if (refused := removed.total()) < len(candidates):
                 any_found = True
-                admitted = candidates if passed.all() else candidates[passed]
+                admitted = candidates[passed] if refused else candidates
                 if self.counted and not (covering or shortlisted):
                     counted = self.counted()
                     order = counted.rank(

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelpick.heuristics import prior
-from kernelpick.variants.catalog import Catalog, ExprMatcher, Matcher
+from kernelpick.variants.catalog import Catalog, ExprMatcher, Matcher, PythonMatcher
 from kernelpick.variants.dispatch import ExprDispatch, Workload
 from kernelpick.variants.engine import EngineSpec, Pack
 from kernelpick.variants.errors import InputError, suggest
@@ -63,9 +63,11 @@ class Rules:
         left = np.ones(len(candidates), dtype=bool)
         removed: Counter[str] = Counter()
         for pack, matcher in itertools.chain(self._rules, ((None, matcher) for matcher in extra)):
-            judged = np.flatnonzero(left & candidates.where([pack.holds], env) if pack else left)
+            judged = (left & candidates.where([pack.holds], env) if pack else left).nonzero()[0]
             if len(judged):
-                refused = judged[~matcher.admits(candidates[judged], env)]
+                whole = len(judged) == len(left) or isinstance(matcher, PythonMatcher)
+                passes = matcher.admits(candidates if whole else candidates[judged], env)
+                refused = judged[~(passes[judged] if whole else passes)]
                 left[refused] = False
                 removed[matcher.name] += len(refused)
         return left, removed
@@ -114,6 +116,8 @@ def held_back(
 
     `checked` are the variants that a sweep has checked; None stands for all the candidates.
     """
+    if all(pack.runs == "always" for pack in engine.packs):
+        return []
     named = routes(engine, knobs)
     asked = named.get("pack", [])
     # Naming a back end that runs anyway must not let in its unproven packs.
@@ -232,13 +236,15 @@ class PickOptions(NamedTuple):
         )
 
     def knob_values(self, engine: EngineSpec) -> dict[str, Value]:
-        values = {name: _knob(engine, name).normalise(given) for name, given in (self.knobs or {}).items()}
+        if not self.knobs:
+            return {}
+        values = {name: _knob(engine, name).normalise(given) for name, given in self.knobs.items()}
         routes(engine, values)  # refuses a pack that the engine lacks
         return values
 
     def matchers(self, engine: EngineSpec) -> list[ExprMatcher]:
         """The knobs and the workspace limit."""
-        matchers = knob_matchers(engine, self.knob_values(engine))
+        matchers = knob_matchers(engine, self.knob_values(engine)) if self.knobs else []
         if (limit := self.max_workspace) is not None:
             fits = op("<=", engine.workspace, limit)
             matchers.append(ExprMatcher(f"the workspace is at most {limit:,} bytes", fits))

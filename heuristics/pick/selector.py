@@ -265,8 +265,8 @@ class Selector:
         return self._full.open(problem, extra, options.knob_values(self._engine))
 
     def _matchers(self, options: PickOptions, held: Pairs) -> list[ExprMatcher]:
-        engine = self._engine
-        return [*options.matchers(engine), *knob_matchers(engine, dict(held), ", for batch invariance")]
+        invariance = knob_matchers(self._engine, dict(held), ", for batch invariance") if held else []
+        return [*options.matchers(self._engine), *invariance]
 
     def _held(self, problem: Problem, options: PickOptions) -> Pairs:
         if not options.batch_invariant or options.variant is not None:

@@ -25,11 +25,11 @@ class Reads(UserDict[str, Any]):
     """
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        super().__init__(values)
+        self.data = dict(values)
         self.read: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
-        return self.read.setdefault(name, super().__getitem__(name))
+        return self.read.setdefault(name, self.data[name])
 
 
 def encode(value: Any) -> Any:

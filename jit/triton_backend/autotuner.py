@@ -18,6 +18,12 @@ def state_of(config: Any) -> dict[str, Any]:
     return {**vars(config), "kwargs": dict(config.kwargs)}
 
 
+def copy_of(config: Any) -> Any:
+    copied = copy.copy(config)
+    copied.kwargs = dict(config.kwargs)
+    return copied
+
+
 def prunes(autotuner: Any) -> bool:
     overridden = type(autotuner).prune_configs is not Autotuner.prune_configs
     return bool(autotuner.early_config_prune or autotuner.perf_model or overridden)
@@ -26,11 +32,9 @@ def prunes(autotuner: Any) -> bool:
 def prune(
     autotuner: Any, configs: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[Any]:
-    """Pruning keeps the call on the autotuner, and may edit the configs, so it gets copies of both."""
+    """Pruning keeps the call on the autotuner, so it gets a copy of that. It may edit these configs."""
     view = copy.copy(autotuner)
-    view.configs, view.nargs = [*map(copy.copy, configs)], dict(zip(autotuner.arg_names, args, strict=False))
-    for config in view.configs:
-        config.kwargs = dict(config.kwargs)
+    view.configs, view.nargs = [*configs], dict(zip(autotuner.arg_names, args, strict=False))
     return list(view.prune_configs({**kwargs, "warmup": False}))
 
 

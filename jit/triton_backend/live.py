@@ -73,6 +73,7 @@ class LiveKernel:
         kinds = [each.kind for each in self._jit.signature.parameters.values()]
         self.star = kinds.index(Parameter.VAR_POSITIONAL) if Parameter.VAR_POSITIONAL in kinds else None
         self.constexprs = {each.name for each in self._jit.params if each.is_constexpr}
+        self._defaults = {each.name: each.default for each in self._jit.params if each.has_default}
         derived = dict(heuristics_of(wrapped))
         unfilled = [each for each in self._jit.params if not (each.has_default or each.name in derived)]
         self.unfilled = [each.name for each in unfilled if each.num != self.star]  # by a default or heuristic
@@ -91,7 +92,7 @@ class LiveKernel:
             **dict(zip(self.names[: self.star], args, strict=False)),
             **with_heuristics(self.wrapped, args, kwargs),
         }
-        return {param.name: param.default for param in self._jit.params if param.has_default} | named
+        return self._defaults | named
 
     def counter(
         self, configs: Sequence[Mapping[str, Any]], hooks: Sequence[Any] = ()

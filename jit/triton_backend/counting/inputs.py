@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -91,6 +92,7 @@ class Configs:
         self._same = {name: each[0] for name, each in fields.items() if each.count(each[0]) == len(each)}
         self._varying = {name: _array(each) for name, each in fields.items() if name not in self._same}
         self._one_by_one: dict[Any, list[str]] = {}  # what each function that takes no arrays reads
+        self._distinct = cache(lambda *read: _distinct(self._varying, read))
 
     def __len__(self) -> int:
         return len(self._configs)
@@ -139,16 +141,15 @@ class Configs:
                 self._one_by_one[code] = []
         read = [name for name in self._one_by_one.get(code, ()) if name in varying]
         while True:
-            keys = [*zip(*(varying[name].tolist() for name in read), strict=True)] or [()]
-            rows = dict(zip(keys, range(len(keys)), strict=True))
-            given = [
-                Reads({**same, **{name: each.item(row) for name, each in varying.items()}})
-                for row in rows.values()
-            ]
+            are_fields = all(varying[name] is self._varying.get(name) for name in read)
+            rows, places = self._distinct(*read) if are_fields else _distinct(varying, read)
+            values = zip(*(each[rows].tolist() for each in varying.values()), strict=True)
+            given = [Reads(same) for _ in rows]
+            for each, row in zip(given, values, strict=False):
+                each.data.update(zip(varying, row, strict=True))
             results = [*map(function, given)]
-            if not (more := {name for each in given for name in each.read if name in varying} - set(read)):
-                places = dict(zip(rows, range(len(rows)), strict=True))
-                return (results, [*map(places.get, keys)]) if read else (results[0], None)
+            if not (more := varying.keys() & set().union(*(each.read for each in given)) - set(read)):
+                return (results, places) if read else (results[0], None)
             self._one_by_one[code] = read = [*read, *more]
 
     def _descriptor_blocks(self, same: Mapping[str, Any], grid: Any) -> dict[str, Any]:
@@ -164,6 +165,14 @@ class Configs:
             found.append([tuple(stand_ins[name].block_shape) for name in names])
         self._blocks = blocks = key, dict(zip(names, map(column, zip(*found, strict=True)), strict=True))
         return blocks[1]
+
+
+def _distinct(columns: Mapping[str, Any], names: Sequence[str]) -> tuple[Any, Any]:
+    """A row for each set of values of these columns, and the place of every row's among those."""
+    keys = [*zip(*(columns[name].tolist() for name in names), strict=True)] or [()]
+    rows = dict(zip(keys, range(len(keys)), strict=True))
+    places = dict(zip(rows, range(len(rows)), strict=True))
+    return np.array([*rows.values()]), np.array([*map(places.get, keys)])
 
 
 def _array(values: Sequence[Any]) -> Any:

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from kernelpick.jit.copies import tensors_in
@@ -14,6 +14,7 @@ from kernelpick.variants.expr import Value
 from kernelpick.variants.problem import Problem, Signature
 
 MOST_DIMS = 8
+_dtype_name = cache(dtype_name)
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
@@ -54,13 +55,11 @@ class Call:
         for name in dict.fromkeys([*self.key, *named]):
             if name in named and name not in self.tensors:
                 value = named[name]
-                nested = isinstance(value, tuple | dict) or (isinstance(value, list) and tensors_in(value))
-                telling = not (nested or isinstance(value, float) or "stride" in name.lower())
-                if name in self.key or telling:
+                if name in self.key or not ("stride" in name.lower() or _says_little(value)):
                     values[name] = plain(value)
         for name, value in self.tensors.items():
-            dims = {f"{name}_{axis}": int(size) for axis, size in enumerate(value.shape[:MOST_DIMS])}
-            values = values | {f"{name}_dtype": _dtype(value)} | dims | values
+            for fact, each in zip(_facts(name), (_dtype(value), *map(int, value.shape)), strict=False):
+                values.setdefault(fact, each)
         return values | self.layouts
 
     @cached_property
@@ -87,22 +86,36 @@ class CallProblem(Problem):
 
     def __init__(self, signature: Signature, values: Mapping[str, Value], call: Call | None) -> None:
         super().__init__(signature, {f"problem.{name}": value for name, value in values.items()})
-        self.call = call
+        self.call, self._values, self.env = call, values, self.symbols
+
+    @property
+    def values(self) -> dict[str, Value]:
+        return dict(self._values)
 
 
 def symbols_of(names: Sequence[str]) -> Iterator[str]:
     """Every name that a problem of these parameters may have."""
     for name in names:
-        yield from (name, *(f"{name}_{fact}" for fact in ("dtype", "layout", *range(MOST_DIMS))))
+        dtype, *dims = _facts(name)
+        yield from (name, dtype, f"{name}_layout", *dims)
+
+
+@cache
+def _facts(name: str) -> list[str]:
+    return [f"{name}_{fact}" for fact in ("dtype", *range(MOST_DIMS))]
+
+
+def _says_little(value: Any) -> bool:
+    return isinstance(value, (float, tuple, dict)) or (isinstance(value, list) and bool(tensors_in(value)))
 
 
 def plain(value: Any) -> Value:
     """A value that can be stored, and is the same in every process."""
-    if type(value).__name__ == "constexpr":
-        value = value.value
-    if value is None or type(value) in (bool, int, str):
+    if value is None or type(value) in (int, bool, str):
         result: Value = value
         return result
+    if type(value).__name__ == "constexpr":
+        return plain(value.value)
     if _is_tensor(value) and value.shape:
         return str(list(value.shape))
     if type(value) is float and value - value == 0:
@@ -116,11 +129,13 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _dtype(value: Any) -> str:
-    return dtype_name(value.dtype if hasattr(value, "dtype") else value.base.dtype)
+    return _dtype_name(value.dtype if hasattr(value, "dtype") else value.base.dtype)
 
 
 def _layout(value: Any) -> str:
     """`row_major`, or the axes from the outermost, as in `axes_1_0`; with `_strided` if no stride is 1."""
+    if hasattr(value, "is_contiguous") and value.is_contiguous():
+        return "row_major"
     strides = value.stride() if hasattr(value, "stride") else getattr(value, "strides", ())
     steps = {axis: step for axis, step in enumerate(strides) if step and value.shape[axis] > 1}
     order = sorted(steps, key=lambda axis: -steps[axis])

@@ -301,7 +301,7 @@ class KernelResolver(Resolver):
 
             return count_at
 
-        return Counted(self.general, self.target, self.spec.expand(context_of(self.target)), counter)
+        return Counted(self.general, self.target, self.space.catalog(self.target), counter)
 
     def _is_refusal(self, error: Exception) -> bool:
         return is_refusal(error, self.spec.name, on_copies=False)

@@ -21,7 +21,7 @@ from kernelpick.forks import Lock
 from kernelpick.heuristics.pick.selector import PickOptions
 from kernelpick.jit.device import Device, current_device, device_of
 from kernelpick.jit.triton_backend.arguments import encode_all
-from kernelpick.jit.triton_backend.autotuner import cache_key, prune, prunes, report, state_of
+from kernelpick.jit.triton_backend.autotuner import cache_key, copy_of, prune, prunes, report, state_of
 from kernelpick.jit.triton_backend.gluon import NO_INTERPRETER
 from kernelpick.jit.triton_backend.live import Bind, Direct, Test, in_one_call
 from kernelpick.jit.triton_backend.user_kernels import stop_if_reading_a_script
@@ -52,6 +52,16 @@ class _Warm(NamedTuple):
     state: dict[str, Any]  # of the config
     entry: Hashable  # the call's key in the autotuner's `cache`
     cached: Any  # what is there
+
+
+class _Offer:
+    """Copies of the configs, for a pruner. One call has them at a time, and none once they are edited."""
+
+    def __init__(self, space: Space, target: Target, configs: Sequence[Any] | None) -> None:
+        self.by_value = {space.choice(variant).config: variant.id for variant in space.variants(target)}
+        self.configs = [*map(copy_of, configs or self.by_value)]
+        self.by_address = {id(each): self.by_value[each] for each in self.configs if each in self.by_value}
+        self.present, self.states = ([*map(read, self.configs)] for read in (vars, state_of))
 
 
 class Runner:
@@ -157,7 +167,7 @@ class Runner:
                 )
             resolver = self._resolvers[space, target]
         if kept is not None:
-            options = options._replace(rules=[PythonMatcher(_PRUNING, kept.__contains__)])
+            options = options._replace(rules=[PythonMatcher(_PRUNING, lambda each: each.id in kept)])
         values, whole = (call.values, call) if partial is None else (partial, None)
         return Case(
             resolver, CallProblem(space.spec.signature, values, whole), options.over(resolver.defaults)
@@ -185,6 +195,7 @@ class Runner:
         self._reads_sizes = False
         self._resolvers: dict[tuple[Space, Target], KernelResolver] = {}
         self._rewritten: dict[tuple[Any, ...], Space] = {}
+        self._offers: dict[Target, _Offer] = {}
         self._forget()
 
     def _forget(self) -> None:
@@ -322,18 +333,22 @@ class Runner:
 
         return launch
 
-    def _pruned(self, call: Call, target: Target) -> tuple[Space, set[Variant] | None]:
-        """What the user's pruning leaves, and the space that holds it."""
+    def _pruned(self, call: Call, target: Target) -> tuple[Space, set[Any] | None]:
+        """The ids that the user's pruning leaves, and the space that holds it."""
         space = self.space
-        if not prunes(self._autotuner):
+        if not prunes(self._autotuner) or len(self._configs or space.catalog(target)) == 1:  # as in Triton
             return space, None
-        known = {space.choice(variant).config: variant for variant in space.variants(target)}
-        if len(offered := self._configs or [*known]) == 1:  # Triton does not prune a lone config either
-            return space, None
-        if not (configs := prune(self._autotuner, offered, call.args, {**call.kwargs, "grid": call.grid})):
+        offer = self._offers.pop(target, None) or _Offer(space, target, self._configs)
+        configs = prune(self._autotuner, offer.configs, call.args, {**call.kwargs, "grid": call.grid})
+        if not configs:
             raise NoVariantError(f"the pruning of {space.spec.name} leaves no config for this call")
-        if all(config in known for config in configs):
-            return space, {known[config] for config in configs}
+        if offer.present == offer.states and None not in (
+            kept := {*map(offer.by_address.get, map(id, configs))}
+        ):
+            self._offers[target] = offer
+            return space, kept
+        if all(config in offer.by_value for config in configs):
+            return space, {offer.by_value[config] for config in configs}
         # The pruner made configs of its own, or edited these.
         with self._guard:
             identity = tuple((config.pre_hook, *config.all_kwargs().items()) for config in configs)

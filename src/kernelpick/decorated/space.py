@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import NAMESPACE_URL, UUID, uuid5
@@ -17,7 +18,7 @@ from kernelpick.jit.backend import context_of
 from kernelpick.jit.triton_backend.user_kernels import MAIN, module_name, name_of
 from kernelpick.runtime.models import installed_path
 from kernelpick.runtime.stores import bundles
-from kernelpick.variants.catalog import ExprMatcher
+from kernelpick.variants.catalog import Catalog, ExprMatcher
 from kernelpick.variants.descriptors.files import Place
 from kernelpick.variants.descriptors.scope import CONTEXT, Scope
 from kernelpick.variants.dispatch import OpaqueDispatch
@@ -108,7 +109,7 @@ class Space:
         )
         self.spec = EngineSpec(identity, name, fields, Signature(symbols, {}), (pack,), place.file.parent)
         self._choices: dict[Variant, Choice] = {}
-        self._variants: dict[Target, list[Variant]] = {}
+        self.catalog = cache(self._expand)
 
     @classmethod
     def of_configs(cls, function: Any, configs: Sequence[Any], parent: "Space | None" = None) -> "Space":
@@ -134,10 +135,11 @@ class Space:
     def has_batch(self) -> bool:
         return any(symbol.batch for symbol in self.spec.signature.symbols.values())
 
+    def _expand(self, target: Target) -> Catalog:
+        return self.spec.expand(context_of(target))
+
     def variants(self, target: Target) -> list[Variant]:
-        if target not in self._variants:
-            self._variants[target] = list(self.spec.expand(context_of(target)))
-        return self._variants[target]
+        return self.catalog(target).variants
 
     def choice(self, variant: Variant) -> Choice:
         if variant not in self._choices:
