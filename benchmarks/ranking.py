@@ -3,7 +3,7 @@
     python benchmarks/ranking.py
 
 Each kernel of the corpus is put under `triton.autotune` with 500 configs, or all that it has.
-No GPU is needed.
+The last line is over those with 500. No GPU is needed.
 """
 
 import random
@@ -16,7 +16,7 @@ import kernelpick as kp
 from kernelpick.tuning.corpus import CASES
 from kernelpick.tuning.corpus.sampling import space
 
-CONFIGS, SHAPES = 500, 40
+CONFIGS, SHAPES = 500, 20
 
 
 def milliseconds(name: str) -> tuple[int, float, list[float]]:
@@ -35,11 +35,20 @@ def milliseconds(name: str) -> tuple[int, float, list[float]]:
 
 def main() -> None:
     print(f"{'kernel':<26}{'configs':>8}{'first, ms':>11}{'later: median':>15}{'mean':>8}")
+    firsts, medians = [], []
     for name in CASES:
         count, first, later = milliseconds(name)
         print(
             f"{name:<26}{count:>8}{first:>11.1f}{statistics.median(later):>15.2f}{statistics.mean(later):>8.2f}"
         )
+        if count == CONFIGS:
+            firsts.append(first)
+            medians.append(statistics.median(later))
+    print(
+        f"{len(firsts)} kernels with {CONFIGS} configs: "
+        f"first call, worst {max(firsts):.0f} ms and median {statistics.median(firsts):.0f}; "
+        f"later medians, worst {max(medians):.2f} ms and median {statistics.median(medians):.2f}"
+    )
 
 
 if __name__ == "__main__":

@@ -140,7 +140,8 @@ class Describer:
         ]
         self._has_second_pass, self._has_atomics = self._again.any(), self._atomics.any()
         moved = _floats(demands.moved).reshape(-1, len(Moved._fields), len(idle))
-        self._useful, self._touched, self._short, self._width = moved.swapaxes(0, 1).copy()
+        self._useful, touched, short, width = moved.swapaxes(0, 1).copy()
+        self._moved = _floats([self._useful, touched, touched * short, self._useful * width])
 
         fixed = {
             "possible warps": demands.occupancy * demands.warps,
@@ -175,12 +176,12 @@ class Describer:
         running = np.minimum(resident, each_unit) * target.cu_count
 
         # The bytes of one program, and those of the launch that come from device memory
-        times, size = runs[self._blocks], tensor_bytes[self._tensors]
-        kept = times * _floats(sizes.fill)
-        touched, useful = kept * self._touched, kept * self._useful
-        needed, sectors = useful.sum(axis=0) + 1, touched.sum(axis=0)
-        traffic = (1 - self._loads * L1_BYTES / (size + L1_BYTES)) @ touched + 1
-        unique = np.minimum(self._in_tensor @ touched * programs, tensor_bytes[:, None]).sum(axis=0) + 1
+        times, size = runs.take(self._blocks, axis=0), tensor_bytes[self._tensors]
+        moved = times * _floats(sizes.fill) * self._moved
+        useful, touched, (needed, sectors, short, widths) = moved[0], moved[1], moved.sum(axis=1)
+        needed += 1
+        traffic = (1 - self._loads * L1_BYTES / (size + L1_BYTES)).dot(touched) + 1
+        unique = np.minimum(self._in_tensor.dot(touched) * programs, tensor_bytes[:, None]).sum(axis=0) + 1
 
         facts = self._fixed | {
             "programs for a unit": each_unit,
@@ -190,13 +191,13 @@ class Describer:
             "resident programs": resident,
             "resident warps": resident * self._warps,
             "bytes in flight": self._in_flight * running / (rate * LOAD_CYCLES),
-            "bytes a request": (useful * self._width).sum(axis=0) / needed,
+            "bytes a request": widths / needed,
             "wasted sectors": sectors / needed,
             "reuse": traffic * programs / unique,
-            "stores": self._stores @ touched / traffic,
+            "stores": self._stores.dot(touched) / traffic,
             "footprint": unique / target.l2_size,
             "trips": term["trips"],
-            "longest program": (np.maximum(*issued) + 1) / (term["issue"] + 1),
+            "longest program": (np.maximum(issued[0], issued[1]) + 1) / (term["issue"] + 1),
             "fill": needed / ((times * self._useful).sum(axis=0) + 1),
             "bytes a program": traffic,
             "requests a wait": term["requests"] / (term["loads"] + 1) * (LOAD_CYCLES / REQUEST_CYCLES),
@@ -205,9 +206,9 @@ class Describer:
         l2_cost = AMD_L2_COST if target.vendor == "amd" else 1
         term["l2"][:] = traffic * np.maximum(queue * (l2_cost / PORT_BYTES), each_unit * (l2_cost / L2_BYTES))
         term["dram"][:] = unique / rate
-        term["short runs"][:] = term["dram"] * (touched * self._short).sum(axis=0) / (2 * sectors + 1)
+        term["short runs"][:] = term["dram"] * short / (2 * sectors + 1)
         if self._has_second_pass:
-            evicted = np.clip(traffic * running * (2 / target.l2_size) - 1, 0, 1)
+            evicted = (traffic * running * (2 / target.l2_size) - 1).clip(0, 1)
             term["second pass"][:] = self._again @ touched * programs * evicted / rate
         if self._has_atomics:
             term["atomics"][:] = self._atomics / ATOMIC_BYTES @ touched * each_unit
@@ -230,8 +231,8 @@ def _floats(values: Any) -> Any:
 
 def estimate(cycles: Floats) -> tuple[Floats, Floats]:
     """Each limit's cycles, and the launch's."""
-    limits = IN_LIMIT @ cycles
-    return limits, np.sqrt(np.einsum("lc,lc->c", limits, limits)) + np.float32(LAUNCH_CYCLES)
+    limits = IN_LIMIT.dot(cycles)
+    return limits, np.sqrt(np.einsum("lc,lc->c", limits, limits)) + LAUNCH_CYCLES
 
 
 def inputs(described: Described, factors: Floats) -> Floats:

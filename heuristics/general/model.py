@@ -47,35 +47,37 @@ class GeneralModel:
         order = _best_first(scores)
         rows = order[:CONTENDERS]
         given = inputs(described.take(rows), self.factors)
+        np.minimum(np.maximum(given, self.low[:, None], out=given), self.high[:, None], out=given)
         signal: Any
-        scaled = signal = (
-            np.minimum(np.maximum(given, self.low[:, None]), self.high[:, None]) / self.spread[:, None]
-        )
+        scaled = signal = np.divide(given, self.spread[:, None], out=given)
         for depth, (weights, biases) in enumerate(self.network):
-            signal = weights.T @ (np.maximum(signal, 0) if depth else signal) + biases[:, None]
-        scores[rows] = (1 - ESTIMATE_SHARE) * (signal[0] + bias[rows]) + ESTIMATE_SHARE * scores[rows]
-        places = _best_first(scores[rows])
+            signal = weights.T.dot(np.maximum(signal, 0, out=signal) if depth else signal)
+            signal += biases[:, None]
+        scores[rows] = own = (1 - ESTIMATE_SHARE) * (signal[0] + bias[rows]) + ESTIMATE_SHARE * scores[rows]
+        places = _best_first(own)
         rivals = places[:RIVALS]
-        places[:RIVALS] = rivals[_varied(scores[rows[rivals]], scaled.take(rivals, axis=1))]
+        places[:RIVALS] = rivals[_varied(own[rivals], scaled.take(rivals, axis=1))]
         order[:CONTENDERS] = rows[places]
         return order, scores - scores[order[0]]
 
 
 def _best_first(scores: Floats) -> Rows:
     """Rounded, since a matrix product's last bits depend on the machine. Ties keep their order."""
-    return np.argsort(np.rint(scores * -1e5) + np.arange(len(scores)) / len(scores))
+    keys = np.rint(np.fmax(scores, -1e4) * -1e5).astype(np.intp) << 32 | np.arange(len(scores))
+    keys.sort()  # several times faster than `argsort`
+    return keys & 0xFFFFFFFF
 
 
 def _varied(scores: Floats, scaled: NDArray[Any]) -> Rows:
     """Each leader is the best after a cost for being like an earlier one. The scores must be in order."""
-    products = scaled.T @ scaled
+    products = scaled.T.dot(scaled)
     squares = products.diagonal()
     distances = np.sqrt(np.abs(squares + squares[:, None] - 2 * products))
     beside = np.rint(1e4 * scores - 1e4 * LIKENESS_COST * np.exp(distances / -LIKENESS_REACH))
     beside.flat[:: len(scores) + 1] = -np.inf
-    left, leaders = beside[0], [0]
+    left, leaders = beside[0], [np.intp(0)]
     for _ in range(min(LEADERS, len(scores)) - 1):
-        leaders.append(best := int(left.argmax()))
+        leaders.append(best := left.argmax())
         left = np.minimum(left, beside[best])
     return np.concatenate([leaders, (left > -np.inf).nonzero()[0]])
 

@@ -1,6 +1,5 @@
 """Counting the work of a kernel's configs at one call after another."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import closing
 from functools import partial, reduce
@@ -75,15 +74,19 @@ class WorkCounter:
         programs, *results = reading.sizes(inputs)
         rows, blocks = len(self._configs), len(reading.counts.blocks)
         runs, fill = np.empty((blocks, 2, rows)), np.empty((len(results) - blocks, rows))
-        for row, each in zip([*runs, *fill], results, strict=True):
-            row[...] = each
+        for place, each in enumerate(results[:blocks]):
+            runs[place] = each
+        for place, each in enumerate(results[blocks:]):
+            fill[place] = each
         sizes = [inputs.bytes_of(name, reused) for name, reused in reading.tensors.items()]
         side = most(inputs["grid", 1], inputs["grid", 2])
         return Sizes(np.full(rows, programs, dtype=float), side, runs, fill, np.array(sizes))
 
     def _reading(self, inputs: Inputs) -> _Reading:
-        options = [inputs.arguments.get(name) for name in _OPTIONS if name not in self._configs.columns]
-        kinds = (*inputs.kinds, *(np.asarray(each).tolist() for each in options))
+        options = (
+            name for name in _OPTIONS if name in inputs.arguments and name not in self._configs.columns
+        )
+        kinds = (*inputs.kinds, *((name, np.asarray(inputs.arguments[name]).tolist()) for name in options))
         for reading in self._readings:
             if reading.kinds == kinds and all(map(_same, reading.assumed(inputs), reading.expected)):
                 return reading
@@ -133,27 +136,25 @@ class GroupCounter:
         try:
             return [Launched(rows, *counter.count(args, kwargs, grid)) for rows, counter in counters]
         except UnreadableError:
-            if len(counters) > 1 or not 1 < len(groups := self._groups()) <= MOST_GROUPS:
+            if len(counters) > 1 or not 0 < (groups := flag_groups(self._configs)).max() < MOST_GROUPS:
                 raise
-        self._counters = [
-            (
-                np.array(rows),
-                WorkCounter(
-                    *self._kernel, *([each[row] for row in rows] for each in (self._configs, self._hooks))
-                ),
-            )
-            for rows in groups
-        ]
+        self._counters = [self._counter(np.flatnonzero(groups == each)) for each in range(groups.max() + 1)]
         return self.count(args, kwargs, grid)
 
-    def _groups(self) -> list[list[int]]:
-        """A flag is a field with a value that is no size. It may change a tile's rank, or an axis."""
-        items = (item for config in self._configs for item in config.items())
-        flags = {name for name, value in items if type(value) is not int or value == 0} - _OPTIONS.keys()
-        groups = defaultdict(list)
-        for row, config in enumerate(self._configs):
-            groups[repr([*map(config.get, flags)])].append(row)
-        return [*groups.values()]
+    def _counter(self, rows: Any) -> tuple[Any, WorkCounter]:
+        configs, hooks = ([each[row] for row in rows] for each in (self._configs, self._hooks))
+        return rows, WorkCounter(*self._kernel, configs, hooks)
+
+
+def flag_groups(configs: Sequence[Mapping[str, Any]]) -> Any:
+    """A number for each config, which is the same where their flags are.
+
+    A flag is a field with a value that is no size. It may change a tile's rank, or an axis.
+    """
+    items = (item for config in configs for item in config.items())
+    flags = {name for name, value in items if type(value) is not int or value == 0} - _OPTIONS.keys()
+    groups: dict[str, int] = {}
+    return np.array([groups.setdefault(repr([*map(each.get, flags)]), len(groups)) for each in configs])
 
 
 class _Arguments:
@@ -196,7 +197,7 @@ class _Arguments:
 
 
 def _same(a: Any, b: Any) -> bool:
-    return bool(np.array_equal(a, b) if isinstance(b, np.ndarray) else a == b)
+    return a is b or bool(np.array_equal(a, b) if isinstance(b, np.ndarray) else a == b)
 
 
 def _element_type(dtype: Any) -> Any:

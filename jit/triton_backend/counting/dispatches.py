@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache, reduce
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from triton.runtime.autotuner import Heuristics
 
 from kernelpick.jit.triton_backend.arguments import stand_in
+from kernelpick.jit.triton_backend.counting.counter import flag_groups
 from kernelpick.jit.triton_backend.counting.walk import column
 from kernelpick.jit.triton_backend.live import LiveKernel
 from kernelpick.jit.triton_backend.specialise import entry_of
@@ -80,9 +81,9 @@ class _Launch:
                 (op("if", each.when, fact, None) for fact in each.contiguous.values()), env
             )
             env |= {f"{each.name}.{name}": fact for name, fact in zip(each.contiguous, facts, strict=True)}
-        tests = evaluate_columns([self._runs, *self._given, *self._bound(fixed=True).values()], env)
-        runs, *flags = (as_mask(each, len(self._rows)) for each in tests)
-        groups = 2.0 ** np.arange(len(flags)) @ np.reshape(flags, (len(flags), len(runs)))
+        tests = evaluate_columns([self._runs, *self._given], env)
+        runs, *given = (as_mask(each, len(self._rows)) for each in tests)
+        groups = reduce(lambda groups, each: 2 * groups + each, given, self._flag_groups)
         for group in np.unique(groups[runs]):
             rows = np.flatnonzero(runs & (groups == group))
             own, layouts = _take(env, rows), dict(problem.layouts)
@@ -106,11 +107,19 @@ class _Launch:
             if fixed == (isinstance(each, Expr) and each.refs <= self._known.keys())
         }
 
-    def _new_counter(self, rows: Sequence[int]) -> Callable[..., tuple[Counts, Sizes]]:
-        entry, fixed = entry_of(self._source), self._bound(fixed=True)
-        results = evaluate_columns(fixed.values(), _take(self._known, np.array(rows)))
+    @cached_property
+    def _configs(self) -> list[dict[str, Any]]:
+        rows, fixed = self._rows, self._bound(fixed=True)
+        results = evaluate_columns(fixed.values(), self._known)
         columns = [each.tolist() if isinstance(each, Column) else [each] * len(rows) for each in results]
-        configs = [dict(zip(fixed, values, strict=True)) for _, *values in zip(rows, *columns, strict=True)]
+        return [dict(zip(fixed, values, strict=True)) for _, *values in zip(rows, *columns, strict=True)]
+
+    @cached_property
+    def _flag_groups(self) -> Any:
+        return flag_groups(self._configs)
+
+    def _new_counter(self, rows: Sequence[int]) -> Callable[..., tuple[Counts, Sizes]]:
+        entry, configs = entry_of(self._source), [self._configs[row] for row in rows]
         return LiveKernel(Heuristics(entry.kernel, (), entry.heuristics)).counter(configs)
 
 

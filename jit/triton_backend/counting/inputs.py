@@ -84,7 +84,8 @@ class Configs:
         self._configs, self._hooks = configs, hooks if any(hooks) else ()
         self._names, self._heuristics = jit.arg_names, heuristics_of(wrapped)
         self._constexprs = [param.name for param in jit.params if param.is_constexpr]
-        self._blocks: tuple[str, dict[str, Any]] = ("", {})  # the last that hooks set, and for what
+        # The constexprs that hooks last read, their values, and the blocks that were set
+        self._blocks: tuple[list[str], str, dict[str, Any]] = ([], "", {})
         self._defaults = {param.name: param.default for param in jit.params if param.has_default}
         names = dict.fromkeys(name for config in configs for name in config)
         fields = {name: [each.get(name, self._defaults.get(name)) for each in configs] for name in names}
@@ -155,16 +156,19 @@ class Configs:
     def _descriptor_blocks(self, same: Mapping[str, Any], grid: Any) -> dict[str, Any]:
         """A config's hook may set them. It gets no tensor that it could change."""
         names = [name for name, each in same.items() if hasattr(each, "block_shape")]
-        key, blocks = repr([names, *map(same.get, self._constexprs)]), self._blocks
-        if not names or blocks[0] == key:
-            return blocks[1]
-        stand_ins, found = {name: _stand_in(each) for name, each in same.items()}, []
+        read, key, blocks = self._blocks
+        if not names or key == repr([names, *map(same.get, read)]):
+            return blocks
+        stand_ins, found, seen = {name: _stand_in(each) for name, each in same.items()}, [], set[str]()
         for config, hook in zip(self._configs, self._hooks, strict=True):
             if hook:
-                hook({**stand_ins, **config, "grid": grid})
+                hook(given := Reads({**stand_ins, **config, "grid": grid}))
+                seen.update(given.read)
             found.append([tuple(stand_ins[name].block_shape) for name in names])
-        self._blocks = blocks = key, dict(zip(names, map(column, zip(*found, strict=True)), strict=True))
-        return blocks[1]
+        blocks = dict(zip(names, map(column, zip(*found, strict=True)), strict=True))
+        read = [name for name in self._constexprs if name in seen]
+        self._blocks = read, repr([names, *map(same.get, read)]), blocks
+        return blocks
 
 
 def _distinct(columns: Mapping[str, Any], names: Sequence[str]) -> tuple[Any, Any]:

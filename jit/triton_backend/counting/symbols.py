@@ -54,8 +54,8 @@ def least_but_at_the_edge(a: Any, b: Any) -> Any:
     """The minimum, as if the last tile were whole. It stands for half the programs, and few are cut short."""
     if getattr(a, "ndim", 0) < 2 and getattr(b, "ndim", 0) < 2:
         return least(a, b)
-    a, b = np.broadcast_arrays(a, b)
-    usual, smaller = np.where(a[0] <= b[0], a, b), np.minimum(a, b)
+    first_a, first_b = (each[0] if getattr(each, "ndim", 0) == 2 else each for each in (a, b))
+    usual, smaller = np.where(first_a <= first_b, a, b), np.minimum(a, b)
     return np.where(usual - smaller < usual[0], usual, smaller)
 
 
