@@ -20,6 +20,7 @@ Metadata: TypeAlias = Mapping[str, Value]
 Block: TypeAlias = Mapping[str, tuple[Value, ...]]  # each field's values, to be crossed
 
 TEMPLATE = "template"  # the column that holds a variant's template id, beside its fields
+_compact_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 COMPILER_OPTIONS = (
     "num_warps",
     "num_stages",
@@ -123,7 +124,7 @@ class Variant:
             for name, value in self.metadata.items()
             if not (fields[name].has_default and value == fields[name].default)
         }
-        return str(uuid5(self.template.id, json.dumps(chosen, sort_keys=True, separators=(",", ":"))))
+        return str(uuid5(self.template.id, _compact_json(chosen)))
 
     @property
     def constants(self) -> tuple[tuple[str, Value], ...]:

@@ -58,7 +58,8 @@ class Call:
                 if name in self.key or not ("stride" in name.lower() or _says_little(value)):
                     values[name] = plain(value)
         for name, value in self.tensors.items():
-            for fact, each in zip(_facts(name), (_dtype(value), *map(int, value.shape)), strict=False):
+            facts: list[Value] = [_dtype(value), *map(int, value.shape)]
+            for fact, each in zip(_facts(name), facts, strict=False):
                 values.setdefault(fact, each)
         return values | self.layouts
 

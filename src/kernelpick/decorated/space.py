@@ -109,11 +109,14 @@ class Space:
         )
         self.spec = EngineSpec(identity, name, fields, Signature(symbols, {}), (pack,), place.file.parent)
         self._choices: dict[Variant, Choice] = {}
+        self._configs: dict[
+            tuple[Value, ...], tuple[Any, Mapping[str, Any]]
+        ] = {}  # of a list, by their values
         self.catalog = cache(self._expand)
 
     @classmethod
     def of_configs(cls, function: Any, configs: Sequence[Any], parent: "Space | None" = None) -> "Space":
-        entries = [config.all_kwargs() for config in configs]
+        entries = given = [config.all_kwargs() for config in configs]
         if all(entry.get("num_ctas") == 1 for entry in entries):
             entries = [
                 {name: value for name, value in entry.items() if name != "num_ctas"} for entry in entries
@@ -126,9 +129,8 @@ class Space:
             ]
         space = cls(function, {}, entries)
         (template,), space.listed, space.parent = space.spec.templates, True, parent
-        for block, config in reversed(list(zip(template.blocks, configs, strict=True))):
-            variant = Variant(template, {name: value for name, (value,) in block.items()})
-            space._choices[variant] = Choice(variant, config, config.all_kwargs())
+        for block, config, kwargs in zip(template.blocks, configs, given, strict=True):
+            space._configs.setdefault(tuple(value for (value,) in block.values()), (config, kwargs))
         return space
 
     @property
@@ -142,6 +144,8 @@ class Space:
         return self.catalog(target).variants
 
     def choice(self, variant: Variant) -> Choice:
+        if listed := self._configs.get(tuple(map(variant.metadata.get, self.spec.fields))):
+            return Choice(variant, *listed)
         if variant not in self._choices:
             values = {
                 name: self._objects[name, value]
