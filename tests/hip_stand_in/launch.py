@@ -15,7 +15,7 @@ from hip_stand_in.device import become, launches
 from kernelpick.jit.compiler import Compiler
 from kernelpick.jit.tensors import torch_dtype
 from kernelpick.runtime.engine import Engine
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 
 
 @cache

@@ -9,7 +9,7 @@ from kernelpick.jit.backend import lower
 from kernelpick.runtime.compiling import compile_program
 from kernelpick.runtime.engine import Engine
 from kernelpick.runtime.registry import shipped
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.target import find_target
 from support import toy_descriptors
 

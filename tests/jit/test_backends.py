@@ -11,7 +11,7 @@ from hip_stand_in.toy import write_flydsl_toy
 from kernelpick.jit.backend import CompileError, backend, lower
 from kernelpick.jit.code_object import amdgpu_metadata
 from kernelpick.jit.compiler import Compiler, cache_key
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.problem import Layout
 from kernelpick.variants.target import find_target

@@ -10,7 +10,7 @@ from kernelpick.jit.code_object import amdgpu_metadata
 from kernelpick.jit.compiler import Compiler, cache_key
 from kernelpick.runtime.compiling import default_compiler
 from kernelpick.runtime.registry import shipped
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.problem import Layout
 from kernelpick.variants.target import find_target

@@ -10,7 +10,7 @@ from kernelpick.cache import Cache
 from kernelpick.jit.backend import CompileError, backend, lower
 from kernelpick.jit.code_object import amdgpu_metadata
 from kernelpick.jit.compiler import Compiler, cache_key
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.errors import InputError, KernelpickError
 from kernelpick.variants.problem import Layout
 from kernelpick.variants.target import find_target

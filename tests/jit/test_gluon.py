@@ -12,7 +12,7 @@ from kernelpick.jit.backend import lower
 from kernelpick.jit.code_object import amdgpu_metadata
 from kernelpick.jit.triton_backend.arguments import decode, encode
 from kernelpick.runtime.engine import Engine
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.errors import InputError, NoVariantError
 from kernelpick.variants.target import find_target
 from support import id_of

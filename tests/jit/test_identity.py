@@ -14,7 +14,7 @@ from kernelpick.jit.fingerprint import fingerprint
 from kernelpick.jit.triton_backend.user_kernels import name_of
 from kernelpick.runtime import rejections
 from kernelpick.runtime.models import installed_path, origin_of, source_digests, staleness
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.target import find_target
 from support import HELPERS, KERNELS, write_toy

@@ -9,7 +9,7 @@ from hip_stand_in.toy import SOURCE
 
 from kernelpick.jit import backend
 from kernelpick.runtime.engine import Engine
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.errors import KernelpickError
 from support import id_of, run_python, without_gpu, write_toy
 
@@ -17,7 +17,7 @@ PICK = """
 import json, sys
 from pathlib import Path
 from kernelpick.runtime.engine import Engine
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 
 if sys.argv[2] == "absent":
     sys.modules["flydsl"] = None

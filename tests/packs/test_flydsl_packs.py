@@ -17,7 +17,7 @@ from kernelpick.jit.backend import lower
 from kernelpick.jit.tensors import torch_dtype
 from kernelpick.runtime.compiling import compile_program, default_compiler
 from kernelpick.runtime.registry import shipped
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.target import find_target
 from support import run_python, without_gpu
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kernelpick.tuning.harness.host import Expected, Host, Vote, poison
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from support import HOST, write_toy
 
 

@@ -16,7 +16,7 @@ from kernelpick.heuristics.fitting.timings import Timings
 from kernelpick.heuristics.pick.rules import PickOptions
 from kernelpick.tuning.dataset import read_sweeps
 from kernelpick.tuning.harness.host import Host, checksums
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.problem import Layout
 from kernelpick.variants.target import find_target
 from support import KERNELS, id_of, launch, toy_descriptors, write_toy

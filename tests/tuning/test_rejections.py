@@ -8,7 +8,7 @@ from kernelpick.runtime.rejections import Check, rejected_variants, store
 from kernelpick.tuning.sweep.folder import SweepOptions
 from kernelpick.tuning.sweep.rejecting import Rejecter
 from kernelpick.tuning.sweep.workflow import sweep_engine
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.target import find_target
 
 interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs the interpreter")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kernelpick.jit.backend import lower
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.target import find_target
 from support import launch, toy_descriptors, write_toy

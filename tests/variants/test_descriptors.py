@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.errors import InputError
 from support import id_of, launch, toy_descriptors, write_toy
 

@@ -1,6 +1,6 @@
 import pytest
 
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.target import find_target
 from support import id_of, launch, write_toy

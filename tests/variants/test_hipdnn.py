@@ -8,7 +8,7 @@ from hipdnn_toy import ARGUMENTS, HSACO, NODE, hipdnn_descriptors, scalar, write
 
 import kernelpick as kp
 from kernelpick.heuristics.storage import features_hash
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.errors import InputError, NoVariantError
 from kernelpick.variants.expr import evaluate
 from kernelpick.variants.problem import Layout

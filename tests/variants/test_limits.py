@@ -9,7 +9,7 @@ from kernelpick.cache.bundle import Bundle
 from kernelpick.cli import main
 from kernelpick.heuristics.storage import load_model
 from kernelpick.runtime.winners import Table, read_winners
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.expr import evaluate
 from kernelpick.variants.expr.parse import MAX_DEPTH

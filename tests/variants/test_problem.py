@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from kernelpick.runtime.registry import shipped
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.problem import Layout
 from kernelpick.variants.target import TARGETS, find_target

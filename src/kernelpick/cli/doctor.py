@@ -43,7 +43,7 @@ from kernelpick.runtime.models import (
     shipped_path,
     staleness,
 )
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, KernelpickError
 from kernelpick.variants.target import TARGETS

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kernelpick import packs
 from kernelpick.runtime.engine import Engine
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.descriptors.files import read_json
 from kernelpick.variants.errors import InputError, suggest, warn
 

@@ -22,7 +22,7 @@ from kernelpick.jit.timing import Timer
 from kernelpick.jit.worker import note
 from kernelpick.tuning.harness.device_worker import Job, Reading
 from kernelpick.tuning.harness.host import Expected, Host, Vote, checksums, poison
-from kernelpick.variants.descriptors import load_engine
+from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.errors import InputError
 
 SEEDS = 3  # on which a variant's binaries are checked before their first timing
