@@ -1,6 +1,5 @@
 """What the decorators cost and save, beside plain Triton. Needs a GPU.
 
-python benchmarks/decorators.py launch                  # the host's time for a warm launch
 kernelpick tune -- python benchmarks/decorators.py train
 python benchmarks/decorators.py unseen [FILE.csv]       # 100 new shapes, against triton.autotune
 """
@@ -17,7 +16,6 @@ from statistics import geometric_mean, median
 import torch
 import triton
 from gemm import CONFIGS
-from latency import each_us
 from precompile import in_parallel
 
 import kernelpick as kp
@@ -26,7 +24,7 @@ from kernelpick.jit.timing import Timer
 from kernelpick.packs.gemm import host, kernels
 from kernelpick.runtime.models import installed_path
 
-TRAINING, UNSEEN, LAUNCHES = 300, 100, 10_000
+TRAINING, UNSEEN = 300, 100
 FLAGS = {"WIDE": False, "WRAP_N": True}
 
 
@@ -49,24 +47,6 @@ def arguments(m, n, k, make=normal):
 
 def grid(meta):
     return (-(-meta["m"] // meta["BLOCK_M"]) * -(-meta["n"] // meta["BLOCK_N"]),)
-
-
-def launch():
-    args, ours, theirs = arguments(16, 16, 64), decorated(kp.autotune), decorated(triton.autotune)
-    compiled = ours[grid](*args, **FLAGS)
-    config = ours.best_config.all_kwargs()
-    values = [*args, *((config | FLAGS)[name] for name in kernels.gemm.arg_names[len(args) :])]
-    head = (1, 1, 1, torch.cuda.current_stream().cuda_stream, compiled.function, compiled.packed_metadata)
-    plan = kp.engine("gemm").plan(*args[:2], knobs={"split_k": 1})
-    calls = {
-        "triton.autotune": lambda: theirs[grid](*args, **FLAGS),
-        "triton.jit": lambda: kernels.gemm[grid](*args, **FLAGS, **config),
-        "kp.autotune": lambda: ours[grid](*args, **FLAGS),
-        "the compiled kernel's run": lambda: compiled.run(*head, None, None, None, *values),
-        "plan.launch": lambda: plan.launch(*args[:4]),
-    }
-    for label, call in calls.items():
-        print(f"{label}: {each_us(call, [{}] * LAUNCHES):.1f} us")
 
 
 def is_plain(m, n, k):
@@ -142,7 +122,7 @@ def unseen(table="unseen.csv"):
 
 
 if __name__ == "__main__":
-    commands = {command.__name__: command for command in (launch, train, unseen)}
+    commands = {command.__name__: command for command in (train, unseen)}
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     commands[sys.argv[1]](*sys.argv[2:])
