@@ -35,6 +35,7 @@ from kernelpick.jit import plan as plans
 from kernelpick.jit.tensors import torch_dtype
 from kernelpick.jit.triton_backend import live, native
 from kernelpick.jit.triton_backend.launch import _encoded
+from kernelpick.runtime import engine as engines
 
 HIP = VENDOR == "hip"
 CONFIG = triton.Config({"BLOCK": 32}, num_warps=2)
@@ -270,7 +271,7 @@ def a_warm_call_runs_no_python_and_leaks_nothing():
         lambda: kp.ops.rms_norm(x.as_subclass(Subclass), weight, scale),
     ]
     assert weakref.ref(calls[2]())() is None
-    assert not {"describe", "_run"} & {*python_calls(calls[2])}
+    assert not {"describe", "run_anew"} & {*python_calls(calls[2])}
     counts = []
     for _ in range(2):
         for call in calls * 300:
@@ -453,12 +454,14 @@ def plans_with_descriptors():
         engine = kp.engine(name)
         engine.configure(variant=engine.pick(**values, knobs=fields))
         for place, problem in enumerate({**values, size: each} for each in others):
-            tensors, traces = tensors_for(engine, problem), engine._traces.count
+            tensors = tensors_for(engine, problem)
             symbols = {name: each for name, each in problem.items() if name != "bias"}
             _encoded.clear()
+            with mock.patch.object(engines, "load_program", wraps=engines.load_program) as load:
+                engine(*tensors, **symbols)
+            assert load.called == (place < 2)  # the later plans come from traces
             launches = same_call(engine, lambda: engine(*tensors, **symbols))  # noqa: B023
             assert launches[0]["args"][0].startswith(tensors[0].data_ptr().to_bytes(8, "little").hex())
-            assert place < 2 or 0 < traces == engine._traces.count  # the plan came from a trace
         plan, calls = engine.plan(*tensors, **symbols), [tensors, tensors_for(engine, problem)]
         workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8)
         first = [seen(plan.launch, *each, workspace=workspace) for each in calls]

@@ -47,7 +47,11 @@ class _VariantScorer:
         return self._variants[row] if row >= 0 else None
 
     def scores(self, problem: Problem, changes: Env) -> Doubles:
-        return self._scorer.scores({**self._env(problem), **changes})
+        if changes or not (prepared := problem.derive(self._prepare)):
+            return self._scorer.scores({**self._env(problem), **changes})
+        scores = np.full(len(self._variants), -np.inf)
+        self._scorer.search(*prepared, scores.ctypes.data)
+        return scores
 
     def _prepare(self, problem: Problem) -> tuple[Program, list[Value]] | None:
         return self._scorer.prepare(self._env(problem))
@@ -95,10 +99,15 @@ class FastPath:
         knobs: Mapping[str, Value],
         contiguous: bool,  # the problems give no layouts
         build_dir: Path | None,
+        pin: Variant | None = None,  # the only candidate
     ) -> None:
         self.full, self._knobs, self.contiguous, self.build_dir = full, knobs, contiguous, build_dir
-        matchers = (*extra, *held_back(full.engine, knobs, None))
-        self.extra = [op("==", matcher.criteria, True) for matcher in matchers]
+        matchers = extra if pin else (*extra, *held_back(full.engine, knobs, None))
+        self.extra, self._pinned = [op("==", matcher.criteria, True) for matcher in matchers], bool(pin)
+        if pin:
+            alone = _Candidates(self, [pin], Catalog.of(full.engine.templates, [pin]).columns())
+            self._first = [_VariantScorer(alone, Lit(0), alone.admit)]
+            return
         self._first = [
             _in_range(model, _Candidates(self, model.variants, model.columns))
             for model in full.shortlists(knobs)
@@ -111,10 +120,10 @@ class FastPath:
         for each in self._first:
             if variant := each.best(problem):
                 return variant
-        if not (self.full.models and self.full.listable):
+        if self._pinned or not (self.full.models and self.full.listable):
             return None
         for model in self.full.models:
-            if model.covers(problem):
+            if problem.derive(model.covers):
                 return self._unlisted[model].best(problem) if model in self._unlisted else None
         return self._out_of_range.pick(problem) if self._out_of_range else None
 

@@ -234,8 +234,7 @@ class FullPath:
                 + (cause if reasons else "the templates' constraints leave none")
             )
 
-    def pinned(self, pin: Variant | str, problem: Problem, extra: Sequence[Matcher]) -> Ranked:
-        """Ranks this variant alone, or raises if it is unknown or breaks a rule."""
+    def find(self, pin: Variant | str) -> Variant:
         if isinstance(pin, Variant):
             variant = self.engine.find(pin.row, self.context)
         else:
@@ -245,6 +244,11 @@ class FullPath:
             raise InputError(
                 f"{self.engine.name} has no variant {shown} for {self.target}; `expand` lists them"
             )
+        return variant
+
+    def pinned(self, pin: Variant | str, problem: Problem, extra: Sequence[Matcher]) -> Ranked:
+        """Ranks this variant alone, or raises if it is unknown or breaks a rule."""
+        variant = self.find(pin)
         alone = Catalog.of(self.engine.templates, [variant])
         passed, removed = self.rules.apply(alone, {**self.context, **problem.env}, extra)
         if not passed[0]:

@@ -150,10 +150,15 @@ class Selector:
         self._engine, self._build_dir = engine, build_dir
         self._full = FullPath(engine, target, context, models, rejected, counted)
         self._fast_path = lru_cache(MOST_RESTRICTIONS)(self._new_fast_path)
+        self._pinned_path = lru_cache(MOST_RESTRICTIONS)(self._new_fast_path)  # so that pins evict no others
 
     def pick(self, problem: Problem, options: PickOptions | None = None) -> Variant:
         quick = None
-        if self._is_counted(problem):
+        if options and isinstance(options.variant, Variant | str) and not (options.ranker or options.rules):
+            knobs = tuple(options.knob_values(self._engine).items())
+            pinned = self._pinned_path(options.max_workspace, (), knobs, not problem.given, options.variant)
+            quick = pinned.pick(problem)
+        elif self._is_counted(problem):
             pass
         elif not options:
             quick = self._fast_path(None, (), (), not problem.given).pick(problem)
@@ -278,10 +283,16 @@ class Selector:
         return Invariance(self._full)
 
     def _new_fast_path(
-        self, max_workspace: int | None, held: Pairs, knobs: Pairs, contiguous: bool
+        self,
+        max_workspace: int | None,
+        held: Pairs,
+        knobs: Pairs,
+        contiguous: bool,
+        pin: Variant | str | None = None,
     ) -> FastPath:
         extra = self._matchers(PickOptions(knobs=dict(knobs), max_workspace=max_workspace), held)
-        return FastPath(self._full, extra, dict(knobs), contiguous, self._build_dir)
+        variant = None if pin is None else self._full.find(pin)
+        return FastPath(self._full, extra, dict(knobs), contiguous, self._build_dir, variant)
 
 
 def _reordered(ranker: Reorder, problem: Problem, admitted: list[Variant]) -> Sequence[Variant]:

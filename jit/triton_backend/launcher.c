@@ -400,15 +400,6 @@ static PyObject *key_of_call(PyObject *const *args, Py_ssize_t count, Memory *me
   return finish(&key, ok);
 }
 
-// plan_key(tensors, *others) gives the key under which `run_plan` looks, or None.
-METHOD(plan_key) {
-  Memory memory;
-  PyObject *key = key_of_call(args, count, &memory);
-  if (key && PyObject_Hash(key) != -1) return key;
-  Py_XDECREF(key);
-  return decline() == FAILED ? NULL : Py_NewRef(Py_None);
-}
-
 // The checks of `Plan._run`, for a call with the plan's key.
 static bool may_run(PyObject *plan, PyObject **tensors, Memory *memory) {
   PyObject *extents = AT(plan, P_EXTENTS), *needed = AT(plan, P_NEEDED), *outputs = AT(plan, P_OUTPUTS);
@@ -465,15 +456,28 @@ static PyObject *run(PyObject *plan, PyObject **tensors, uint64_t *addresses) {
   return results;
 }
 
+static PyObject *run_or_decline(PyObject *plan, PyObject *tensors, Memory *memory) {
+  memory->addresses[0] = 0;
+  if (plan && may_run(plan, ITEMS(tensors), memory)) return run(plan, ITEMS(tensors), memory->addresses + 1);
+  return decline() == FAILED ? NULL : Py_NewRef(Py_None);
+}
+
 // run_plan(table, tensors, *others) gives what the call's plan wrote, or None if it launched nothing.
 METHOD(run_plan) {
   Memory memory;
-  memory.addresses[0] = 0;
-  PyObject *plan = look_up(args[0], key_of_call(args + 1, count - 1, &memory)), *result;
-  if (plan && may_run(plan, ITEMS(args[1]), &memory)) result = run(plan, ITEMS(args[1]), memory.addresses + 1);
-  else result = decline() == FAILED ? NULL : Py_NewRef(Py_None);
+  PyObject *plan = look_up(args[0], key_of_call(args + 1, count - 1, &memory));
+  PyObject *results = run_or_decline(plan, args[1], &memory);
   Py_XDECREF(plan);
-  return result;
+  return results;
+}
+
+// add_plan(table, plan, tensors, *others) is `run_plan`, after making this the plan of such calls.
+METHOD(add_plan) {
+  Memory memory;
+  PyObject *key = key_of_call(args + 2, count - 2, &memory);
+  bool added = key && !PyDict_SetItem(args[0], key, args[1]);
+  Py_XDECREF(key);
+  return run_or_decline(added ? args[1] : NULL, args[2], &memory);
 }
 
 // ---- Decorated kernels
@@ -649,7 +653,7 @@ METHOD_WITH_KEYWORDS(on_grid) {
 #define ENTRY(name, flags) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL | flags, NULL}
 static PyMethodDef methods[] = {
     ENTRY(use_torch, 0), ENTRY(use_driver, 0), ENTRY(launch_kernel, 0),
-    ENTRY(launch_steps, 0), ENTRY(plan_key, 0), ENTRY(run_plan, 0),
+    ENTRY(launch_steps, 0), ENTRY(add_plan, 0), ENTRY(run_plan, 0),
     ENTRY(bind, METH_KEYWORDS), ENTRY(launch_bound, 0), ENTRY(on_grid, METH_KEYWORDS),
     {NULL},
 };

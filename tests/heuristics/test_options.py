@@ -50,6 +50,21 @@ def test_a_knob_from_the_environment_may_be_a_list(tmp_path, monkeypatch):
         assert (picked["tile"], picked["block"]) == (tuple(tile), 64)
 
 
+def test_a_pinned_pick_is_refused_just_where_its_explanation_is(gemm):
+    outcomes = set()
+    for variant in gemm.variants("h100")[::97]:
+        for changes in [{}, {"k": 20}, {"k": 3420}, {"max_workspace": 0}, {"m": 10**6}]:
+            found = []
+            for ask in (gemm.pick, lambda **named: gemm.explain(**named).winner):
+                try:
+                    found.append(ask(**DEEP | changes, variant=variant) == variant)
+                except kp.KernelpickError as error:
+                    found.append(str(error))
+            assert found[0] == found[1]
+            outcomes.add(found[0] is True)
+    assert outcomes == {True, False}
+
+
 def test_a_pin_for_another_engine_is_no_pin(started_with):
     assert not environment_options(started_with(PIN="mine:gemm:split_k=1;emm:split_k=1")._spec)
 

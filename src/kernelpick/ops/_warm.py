@@ -49,7 +49,7 @@ def launch(name: str, bind: Callable[..., Bound], tensors: list[Any], *options: 
             )  # a tensor without memory is the likelier cause
             raise
         own._remember(plans, key, plan)
-    return own._run(plans, plan, tensors, bind, *options)
+    return plans.run_anew(plan, tensors, bind, *options)
 
 
 def _plan(own: Engine, tensors: list[Any], described: list[Any], bound: Bound) -> Plan:

@@ -40,6 +40,16 @@ class _Plans(dict[Hashable, "Plan"]):
         # Takes a list of tensors and the rest of the key. Gives the results, or None if it launched nothing.
         self.run: Callable[..., Any] = lambda *_: None
 
+    def run_anew(self, plan: Plan, tensors: list[Any], *others: Any) -> Any:
+        """Launch a call that `run` declined, and have it take the next one like it."""
+        if library := plan._library:
+            if not 0 < len(self.warm) < MOST_PLANS:
+                self.warm.clear()
+                self.run = partial(library.run_plan, self.warm)
+            if (results := library.add_plan(self.warm, plan._for_library(), tensors, *others)) is not None:
+                return results
+        return plan._run(tensors, None)
+
     def clear(self) -> None:
         super().clear()
         self.warm.clear()
@@ -182,7 +192,7 @@ class Engine:
         if plan is None:
             plan = self._plan_for_call(arranged, described, values)
             self._remember(plans, key, plan)
-        return self._run(plans, plan, arranged, *values, *values.values())
+        return plans.run_anew(plan, arranged, *values, *values.values())
 
     def __repr__(self) -> str:
         return f"<Engine {self.name}>"
@@ -203,21 +213,7 @@ class Engine:
     def _check_memory(self, tensors: Sequence[Any]) -> None:
         _checks().check_memory(self._spec.signature.tensors, tensors)
 
-    def _run(self, plans: _Plans, plan: Plan, tensors: list[Any], *others: Any) -> Any:
-        """Launch a call that `plans.run` declined, and have it take the next one like it."""
-        if (
-            (library := plan._library)
-            and (key := library.plan_key(tensors, *others))
-            and key not in plans.warm
-        ):
-            if not plans.warm:
-                plans.run = partial(library.run_plan, plans.warm)
-            self._remember(plans.warm, key, plan._for_library())
-            if (results := plans.run(tensors, *others)) is not None:
-                return results
-        return plan._run(tensors, None)
-
-    def _remember(self, plans: dict[Hashable, Any], key: Hashable, plan: Any) -> None:
+    def _remember(self, plans: _Plans, key: Hashable, plan: Plan) -> None:
         with self._guard:
             if len(plans) >= MOST_PLANS:
                 del plans[next(iter(plans))]
