@@ -4,6 +4,7 @@ Each launches through our C code and through Triton's own launcher, and compares
 """
 
 import ctypes
+import functools
 import gc
 import itertools
 import os
@@ -499,6 +500,23 @@ def tensors_for(engine, values):
     problem = engine._spec.signature.problem(values)
     layouts = [problem.layouts.get(tensor) for tensor in problem.signature.tensors]
     return [each and torch.empty(each.dims, dtype=torch_dtype(each.dtype)) for each in layouts]
+
+
+def without_a_c_compiler():
+    x, weight = torch.zeros(4, 64), torch.zeros(64)
+    engine, out = kp.engine("rms_norm"), torch.zeros(4, 64)
+    wanted = seen(engine, x, weight, None, out)
+    with (
+        mock.patch.object(native, "compile_module_from_src", side_effect=RuntimeError("no cc")),
+        mock.patch.object(native, "_build", functools.cache(native._build.__wrapped__)),
+        mock.patch.object(plans, "_kernels", {}),
+        pytest.warns(match="cannot build the launcher"),
+    ):
+        Pair(fill).compare((2,), X, 5, native_too=False)
+        engine.configure()
+        assert [seen(engine, x, weight, None, out) for _ in range(2)] == [wanted] * 2
+        assert not engine._plans.warm
+    engine.configure()
 
 
 def a_new_thread_gets_a_context():

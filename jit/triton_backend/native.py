@@ -21,6 +21,7 @@ from triton.compiler import make_backend
 from triton.runtime import driver
 from triton.runtime.build import compile_module_from_src
 
+from kernelpick.forks import Lock
 from kernelpick.jit.backend import NEWEST_TRITON, numbers_of
 from kernelpick.jit.triton_backend.own_cache import guard_again, is_guarded
 from kernelpick.variants.errors import warn
@@ -46,6 +47,7 @@ _DRIVERS = {  # by the name of Triton's launcher
     """,
     "HIPLauncher": "hipPointerGetAttribute - - - - - - hipModuleLaunchKernel hipGetErrorString",
 }
+_lock = Lock()
 
 
 class Kernel(NamedTuple):
@@ -128,9 +130,14 @@ class Direct(NamedTuple):
         return library().launch_bound(self, values, grid)
 
 
-@cache
 def library() -> Any:
     """The module, which Triton builds and keeps as it does its own. None if it cannot be had."""
+    with _lock:  # a second copy would not be told of the driver
+        return _build()
+
+
+@cache
+def _build() -> Any:
     try:
         source = Path(__file__).with_name("launcher.c").read_text(encoding="utf-8")
         module = compile_module_from_src(source, "kernelpick_launcher", ccflags=["-O1"])

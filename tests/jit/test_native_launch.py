@@ -29,6 +29,7 @@ CUDA = [
     "attributes_descriptors_and_scratch",
     "plans_with_descriptors",
     "a_new_thread_gets_a_context",
+    "without_a_c_compiler",
     "gluon_kernels",
 ]
 
