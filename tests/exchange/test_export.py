@@ -1,11 +1,15 @@
+import hashlib
 import json
 
 import pytest
 import torch
 from hip_stand_in import toy as flydsl_toy
+from hipdnn_ranker import Ranker
 
 import kernelpick as kp
+from kernelpick.heuristics.storage import features_hash
 from kernelpick.jit.code_object import amdgpu_metadata
+from kernelpick.runtime import registry
 from kernelpick.variants.expr import evaluate, parse
 from support import KERNELS, id_of, launch, toy_descriptors, write_toy
 
@@ -120,6 +124,46 @@ def test_fields_tell_apart_templates_and_specialisations_and_hold_no_null(cli, e
     assert sorted(
         (each["template_id"], each["specialisation"], each["hint"]) for each in exported.values()
     ) == sorted((id_of(name), place, "null") for name in ("ukd", "twin") for place in (0, 1))
+
+
+def test_the_heuristic_is_bound_as_hipdnn_asks_and_picks_as_the_model_does(cli, export, tmp_path, brief):
+    toy = toy_descriptors()
+    hint = {"name": "hint", "type": "int", "nullable": True, "enum": [None, 2], "default_value": None}
+    changes = {"kmd": {"fields": [*toy["kmd"]["fields"], hint]}, "ukd": {"enum": {"block": [32, 128]}}}
+    first = export("-p", "n=4096", **changes).json
+    assert first["heuristic"]["distilled_from"] == "prior"
+    (tmp_path / "out").rename(tmp_path / "first")
+    rows = [
+        f"{n},{block},{hint},{(1 + ((block == 32) == (n > 3000))) * (1 + (bool(hint) == (n > 3000)))}"
+        for n in range(256, 8192, 256)
+        for block in (32, 128)
+        for hint in ("", 2)
+    ]
+    (tmp_path / "t.csv").write_text("\n".join(["n,block,hint,us", *rows]))
+    columns = ["--problem", "n", "--variant", "block,hint", "--time", "us", "--target", "gfx942"]
+    assert cli("fit", tmp_path / "t.csv", *columns, "--engine", tmp_path / "toy", "--install").code == 0
+    registry.engine(tmp_path / "toy").configure()
+    assert export("-p", "n=4096", **changes).json["heuristic"]["distilled_from"] == "model"
+
+    out, ranker = tmp_path / "out", Ranker(tmp_path / "out")
+    (ued,), (kmd,), uhd = read(out, "ued"), read(out, "kmd"), ranker.uhd
+    assert cli("validate", out).code == 0
+    assert (ued["sort_kernel_catalog"], ued["knobs"]) == ({"gfx942": uhd["id"]}, ["block", "hint"])
+    assert uhd["tree_data"]["hash"] == hashlib.sha256(ranker.data).hexdigest()
+    assert uhd["features_hash"] == ranker.features_hash == features_hash(uhd["features_signature"])
+    assert ranker.features == len(uhd["features_signature"])
+    against = uhd["trained_against"]
+    assert (against["ued"]["id"], against["kmd"]["id"]) == (ued["id"], kmd["id"])
+    assert [each["id"] for each in against["umd"]] == [each["id"] for each in read(out, "umd")]
+    kernels = [each["metadata"] for each in read(out, "ukd")]
+    for n, best in [(528, (32, "2")), (1552, (32, "2")), (5136, (128, "null")), (7184, (128, "null"))]:
+        pick = kernels[ranker.scores({"problem.n": n, "device.cu_count": 304}, kernels).argmax()]
+        assert (pick["block"], pick["hint"]) == best
+
+
+def test_one_variant_needs_no_heuristic(export, tmp_path):
+    assert export("-p", "n=128", ukd=ONE).json["heuristic"] is None
+    assert "sort_kernel_catalog" not in read(tmp_path / "out", "ued")[0]
 
 
 def test_several_launches_name_a_native_dispatch_and_say_what_it_must_do(cli, export, tmp_path):

@@ -143,6 +143,7 @@ def export(
     backend: BackendOption = None,
     as_json: JsonOption = False,
 ) -> None:
+    from kernelpick.exchange.hipdnn.heuristic import PROBLEMS, distil, neighbours
     from kernelpick.exchange.hipdnn.kernels import Choice, Export, build_kernels
 
     compiles, given = any((target, top, shortlist, variant, knob, backend)), read_pairs("-p", problem or [])
@@ -177,7 +178,11 @@ def export(
         if not kernels:
             cause = f"the first is {reasons[0]}" if reasons else "none on the shortlist fits the problems"
             raise KernelpickError(f"no variant of {spec.name} could be exported; {cause}")
-        ukds = Export(spec, chosen, kernels, staged).write()
+        conditions = [(each.variant, [*each.conditions.values()]) for each in kernels]
+        model = next(iter(opened._resolver(chosen).models.values()), None)
+        others = [] if recorded else [*neighbours(read), *_samples(spec, PROBLEMS)]
+        heuristic = distil(spec, chosen, conditions, [*read, *others], recorded or model)
+        ukds = Export(spec, chosen, kernels, staged).write(heuristic)
     for reason in reasons[:_FAILURES_SHOWN]:
         warn(f"left out {reason}", stacklevel=1)
     if choice.sampled and not (top or shortlist or choice.options):  # every variant was asked for
@@ -189,13 +194,18 @@ def export(
     if as_json:
         listed = [{"id": ukd["id"], "variant": ukd["provenance"]["variant"]} for ukd in ukds]
         left_out = [{**each.to_json(), "reason": reason} for each, reason in failures.items()]
-        print_json({"folder": str(out), "target": chosen.to_json(), "kernels": listed, "left_out": left_out})
+        written = {"folder": str(out), "target": chosen.to_json(), "kernels": listed, "left_out": left_out}
+        ranker = {"distilled_from": heuristic.source, "fidelity": heuristic.fidelity} if heuristic else None
+        print_json(written | {"heuristic": ranker})
         return
     variants = len({each.variant for each in kernels})
     print(printable(f"Wrote {counted(len(ukds), 'kernel')} of {counted(variants, 'variant')} to {out}."))
     print(f"The arch is {chosen.arch}{'' if target else '; --target chooses another'}.")
     if choice.sampled:
         print("Each serves problems of the kind in its provenance; -p or --problems chooses the kinds.")
+    if heuristic:
+        advice = "; `kernelpick bringup` on that GPU fits a model" if heuristic.source == "prior" else ""
+        print(f"Its heuristic is distilled from the {heuristic.source}{advice}.")
     if failures:
         print(f"Left out {counted(len(failures), 'variant')}; --json gives every reason.")
     print("hipDNN needs the engine's native graph match", end="")
@@ -224,12 +234,16 @@ def _problems(spec: EngineSpec, given: dict[str, str], table: Path | None) -> li
         return read_problems(table, spec.signature, given)
     if given:
         return [spec.signature.read(given)]
+    return usual_first(_samples(spec, SAMPLES)) or round_problems(spec.signature)
+
+
+def _samples(spec: EngineSpec, count: int) -> list[Problem]:
     if spec.host:
         from kernelpick.tuning.harness.host import Host
 
         if (host := Host(spec)).has("problems"):
-            return usual_first(host.problems(SAMPLES, seed=0))
-    return round_problems(spec.signature)
+            return host.problems(count, seed=0)
+    return []
 
 
 @contextmanager

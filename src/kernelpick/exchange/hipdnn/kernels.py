@@ -13,22 +13,26 @@ from uuid import UUID, uuid5
 
 from kernelpick import __version__
 from kernelpick.exchange.folders import write_json
+from kernelpick.exchange.hipdnn import tree_data
+from kernelpick.exchange.hipdnn.heuristic import Heuristic
 from kernelpick.exchange.hipdnn.launches import Formulas, NotExportableError, conditions_of, dispatch_of
 from kernelpick.heuristics.pick.rules import PickOptions
+from kernelpick.heuristics.storage import features_hash
 from kernelpick.jit.backend import Binary, CompileError, compiler_versions, context_of, lower
 from kernelpick.runtime.compiling import compile_program, default_compiler
 from kernelpick.runtime.engine import Engine
 from kernelpick.variants.dispatch import ExprDispatch
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, NoVariantError
-from kernelpick.variants.expr import Expr, Value
+from kernelpick.variants.expr import Expr, Ref, Value, evaluate, op
 from kernelpick.variants.problem import Problem, Signature
 from kernelpick.variants.target import Target
-from kernelpick.variants.template import Variant
+from kernelpick.variants.template import TEMPLATE, Variant
 
 MOST_KERNELS = 20_000
 _LAUNCH = r"[a-z][a-z0-9_]*"
 SAMPLES = 64
+TREES = "heuristic.bin"
 _SIZES = (1024, 4096, 256, 64, 16)
 _PLAIN: dict[str, Value] = {"bool": False, "float": 1.0, "dtype": "fp16"}
 
@@ -181,11 +185,11 @@ class Export:
     def __init__(self, engine: EngineSpec, target: Target, kernels: Sequence[Kernel], folder: Path) -> None:
         self.engine, self.target, self.kernels, self.folder = engine, target, kernels, folder
         self.id = uuid5(engine.id, "export")
-        self.metadata, self.types = _catalog_keys(engine, kernels)
+        self.metadata, self.types, self.encoded = _catalog_keys(engine, kernels)
         fields = [{"name": name, "type": kind} for name, kind in self.types.items()]
         self.kmd = self.shared("kmd", "fields", {"fields": fields})
 
-    def write(self) -> list[Any]:
+    def write(self, heuristic: Heuristic | None) -> list[Any]:
         """Returns the UKDs."""
         ukds, packs, seen = [], dict[tuple[str, ...], list[str]](), set()
         for kernel, metadata in zip(self.kernels, self.metadata, strict=True):
@@ -201,8 +205,48 @@ class Export:
             wiring = {"engine": str(self.id), "dispatch": dispatch, "matchers": matchers}
             body = {"arch": [self.target.arch], **wiring, "kernelDescriptors": members}
             self.shared("kdp", f"{name}.{members[0][:8]}", body)
-        write_json(self.folder / "engine.ued.json", self.ued())
+        matchers = sorted({each for _, _, *own in packs for each in own})
+        ranking = self.ranking(heuristic, matchers) if heuristic else {}
+        write_json(self.folder / "engine.ued.json", self.ued() | ranking)
         return ukds
+
+    def ranking(self, heuristic: Heuristic, matchers: Sequence[str]) -> dict[str, Any]:
+        """Write the trees and their UHD, and return the UED's keys that bind them."""
+        features = [each.substitute(self.decoded) for each in heuristic.features]
+        signature = [each.to_json() for each in features]
+        digest = features_hash(signature)
+        trees = tree_data.encode(heuristic.trees, heuristic.base, len(features), digest, self.target.arch)
+        (self.folder / TREES).write_bytes(trees)
+        ued, kmd, *umds = ({"id": each, "revision": "1.0"} for each in (str(self.id), self.kmd, *matchers))
+        body = {
+            "adapter": "tree_data",
+            "tree_data": {"artifact": TREES, "hash": hashlib.sha256(trees).hexdigest()},
+            "objective": "max",
+            # hipDNN undoes the transform, and then puts a score that is not positive last.
+            "score": {"calibrated": False, "transform": "log"},
+            "features_hash": digest,
+            "features_signature": signature,
+            "trained_against": {"ued": ued, "kmd": kmd, "umd": umds},
+            "provenance": {"distilled_from": heuristic.source, "fidelity": heuristic.fidelity},
+        }
+        read = {name.partition("[")[0] for each in features for name in each.refs}
+        return {
+            # hipDNN drops a heuristic that reads a field which is no knob.
+            "knobs": [name for name in self.types if f"kernel.{name}" in read],
+            "sort_kernel_catalog": {self.target.arch: self.shared("uhd", f"{self.engine.name} ranker", body)},
+        }
+
+    def decoded(self, ref: Ref) -> Expr:
+        """A reference to a variant's value, in terms of the exported metadata."""
+        if not (field := self.encoded.get(ref.name.partition("[")[0])):
+            return ref
+        rows = zip(self.metadata, self.kernels, strict=True)
+        values = {row[field]: evaluate(ref, kernel.variant.env) for row, kernel in rows}
+        stored = Ref(f"kernel.{field}")
+        if all(text == value for text, value in values.items()):
+            return stored
+        cases = ((op("==", stored, text), value) for text, value in values.items())
+        return op("if", *itertools.chain(*cases), None)
 
     def ued(self) -> dict[str, Any]:
         signature = self.engine.signature
@@ -275,29 +319,36 @@ class Export:
         return identity
 
 
-def _catalog_keys(engine: EngineSpec, kernels: Sequence[Kernel]) -> tuple[list[Any], dict[str, str]]:
-    """Each kernel's metadata, and each field's type. hipDNN has no null, and no two kernels may be equal."""
-    rows = [dict(each.variant.metadata) for each in kernels]
+def _catalog_keys(
+    engine: EngineSpec, kernels: Sequence[Kernel]
+) -> tuple[list[Any], dict[str, str], dict[str, str]]:
+    """Each kernel's metadata, each field's type, and the field that holds each value which is stored as text.
+
+    hipDNN has no null, and no two kernels may be equal.
+    """
+    rows, encoded = [dict(each.variant.metadata) for each in kernels], {}
     types: dict[str, str] = {
         name: "string" if each.type == "dtype" else each.type for name, each in engine.fields.items()
     }
 
-    def add(name: str, kind: str, values: Sequence[Value]) -> None:
+    def add(name: str, kind: str, values: Sequence[Value]) -> str:
         while name in types:
             name += "_"
         types[name] = kind
         for row, value in zip(rows, values, strict=True):
             row[name] = value
+        return name
 
     for name in engine.fields:
         if any(row[name] is None for row in rows):
-            types[name] = "string"
+            types[name], encoded[f"kernel.{name}"] = "string", name
             for row in rows:
                 row[name] = json.dumps(row[name])
     if len(engine.templates) > 1:
-        add("template_id", "string", [str(each.variant.template.id) for each in kernels])
+        ids = [str(each.variant.template.id) for each in kernels]
+        encoded[f"kernel.{TEMPLATE}"] = add("template_id", "string", ids)
     counters = defaultdict[object, Iterator[int]](itertools.count)
     places = [next(counters[each.variant]) for each in kernels]
     if any(places):
         add("specialisation", "int", places)
-    return rows, types
+    return rows, types, encoded

@@ -24,7 +24,7 @@ from kernelpick.variants.expr.tree import LIST
 from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE, TENSOR_FACTS, TensorSpec
 
 # Products of one arch differ in these, and hipDNN knows them. The target's other facts become numbers.
-_LEFT_TO_THE_DEVICE = ("device.cu_count", "device.multi_processor_count")
+LEFT_TO_THE_DEVICE = ("device.cu_count", "device.multi_processor_count")
 _FLYDSL_TYPES = {"Boolean": "u1", "Int": "i", "Uint": "u", "Float": "fp"}
 _DECLARABLE = {None, "i32", "u32", "i64", "f32"}  # a pointer has no type
 _SCRATCH = ("global_scratch", "profile_scratch")  # pointers that Triton appends to a kernel's own
@@ -41,7 +41,7 @@ class Formulas:
         self._known: dict[str, Expr] = {
             name: Lit(value)
             for name, value in {**context, **variant.env}.items()
-            if name not in plain and name not in _LEFT_TO_THE_DEVICE
+            if name not in plain and name not in LEFT_TO_THE_DEVICE
         }
         for name in problem.signature.tensors.keys() - problem.layouts.keys():
             self._declare(name, {})
@@ -54,7 +54,7 @@ class Formulas:
                 self._declare(each.name, {})
 
     def __call__(self, expr: Expr) -> Expr:
-        return _lowered(expr.substitute(self._resolve))
+        return lowered(expr.substitute(self._resolve))
 
     def value(self, expr: Expr) -> Value:
         return evaluate(self(expr), self.env)
@@ -79,13 +79,13 @@ class Formulas:
         self._known |= {f"{tensor}.{fact}": facts.get(fact, Lit(None)) for fact in (*TENSOR_FACTS, *facts)}
 
 
-def _lowered(expr: Expr) -> Expr:
+def lowered(expr: Expr) -> Expr:
     """With constants folded, and without the operators that hipDNN lacks."""
     if not isinstance(expr, Op):
         return expr
     if not expr.refs:
         return Lit(evaluate(expr, {}))
-    args = tuple(map(_lowered, expr.args))
+    args = tuple(map(lowered, expr.args))
     if expr.name == "//":
         return op("-", op("ceil_div", op("-", args[0]), args[1]))
     if expr.name == "next_pow2":
