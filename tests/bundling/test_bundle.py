@@ -137,6 +137,17 @@ def test_every_size_is_served_with_no_compiler_and_no_disk_and_a_miss_names_its_
     assert not (tmp_path / "cache").exists()
 
 
+def test_a_bundle_built_for_a_small_kv_cache_serves_one_past_two_gibibytes(pretend, serve, cli, tmp_path):
+    problem = {"batch": 4, "heads": 16, "seqlen_k": 1024, "dtype": "bf16", "page_size": 64}
+    text = ",".join(f"{name}={value}" for name, value in problem.items())
+    ran = cli("bundle", "mla_decode", "--target", "gfx942", "-p", f"{text},pages=4096", "-o", tmp_path / "b")
+    assert ran.code == 0, ran.err
+    serve(tmp_path / "b")
+    engine = kp.engine(kp.engine("mla_decode")._spec.folder)
+    small, large = (fetch(engine, find_target("gfx942"), pages=each, **problem) for each in (4096, 100001))
+    assert small.binaries[0].binary.code != large.binaries[0].binary.code
+
+
 def test_a_bundle_for_other_source_or_another_compiler_says_so(built, serve, tmp_path, monkeypatch, cli):
     toy, bundle, _ = built
     serve(bundle)

@@ -5,6 +5,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +16,11 @@ from kernelpick.runtime.calls import read_calls, recorded_problem
 from kernelpick.runtime.engine import Engine
 from kernelpick.runtime.resolver import Case, Resolver
 from kernelpick.tables.problems import read_problems
+from kernelpick.variants.dtypes import DTYPES
 from kernelpick.variants.errors import InputError, suggest, warn
 from kernelpick.variants.expr import Value
 from kernelpick.variants.fields import Field, split_values
-from kernelpick.variants.problem import Layout, Problem, Signature
+from kernelpick.variants.problem import SMALL_STORAGE, Layout, Problem, Signature
 from kernelpick.variants.target import Target
 
 MOST_CALLS = 1_000_000  # some minutes of picking
@@ -63,11 +65,12 @@ def gather(
         raise InputError("name an engine and its problems, as in `gemm -p m=1..64,n=4096,k=4096,dtype=bf16`")
     for name, engine in engines.items():
         calls = _calls_of(engine, engines, sources, recorded.get(name, []))
+        larger = [*_with_large_pools(calls, engine._spec.signature)]
         for target in targets:
             resolver = Resolver(engine._spec, target, for_bundle=True)
             cases = [
                 Case(resolver, problem, mode.over(own.over(engine._defaults)))
-                for problem, own in calls
+                for problem, own in [*calls, *larger]
                 for mode in modes
             ]
             parts.append(RequiredBinaries(name, target, len(calls), cases))
@@ -99,6 +102,25 @@ def _calls_of(
     if not calls:
         raise InputError(f"{engine.name} has no problems; give -p, --problems or --calls")
     return calls
+
+
+def _with_large_pools(calls: Sequence[Call], signature: Signature) -> Iterator[Call]:
+    """The calls again, with each pool past 2 GiB, where a kernel may need another binary.
+
+    A pool, such as a KV cache, is an input whose first dimension is a symbol with no bearing on speed or on
+    the result's shape. A server makes it as large as its free memory allows.
+    """
+    tensors = signature.tensors.values()
+    in_results = {name for each in tensors if each.written for dim in each.shape for name in dim.refs}
+    for name, symbol in signature.symbols.items():
+        ref = f"problem.{name}"
+        pools = [each.name for each in tensors if each.shape and ref in each.shape[0].refs]
+        for call in calls if pools and not symbol.ranked and ref not in in_results else ():
+            layouts = [call.problem.layouts[each] for each in pools if each in call.problem.layouts]
+            if small := [each for each in layouts if each.small and each.span and each.strides[0]]:
+                rows = SMALL_STORAGE // min(each.strides[0] * DTYPES[each.dtype].size for each in small)
+                with suppress(InputError):  # compilers specialise on a multiple of 16, so that stays as it is
+                    yield _moved(call, {name: rows - rows % 16 + 32 + small[0].dims[0] % 16})
 
 
 def _kernel_parts(
