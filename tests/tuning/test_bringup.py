@@ -1,21 +1,34 @@
 """`kernelpick bringup`, in Triton's interpreter."""
 
+import getpass
 import json
 import os
+import shutil
+import socket
+import zipfile
 from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import hip_stand_in
 import pytest
 from planted import write_planted
 
+import kernelpick as kp
 from kernelpick.runtime import registry
+from kernelpick.tuning.corpus import timings
+from kernelpick.tuning.dataset import read_sweeps
 from kernelpick.tuning.harness.host import Host
 from kernelpick.tuning.sweep import bringup
+from kernelpick.tuning.sweep.archive import scrubber, write_archive
+from kernelpick.tuning.sweep.workflow import SweepSession
 from kernelpick.variants.errors import KernelpickError
 from kernelpick.variants.target import find_target
 from support import HOST, run_python, without_gpu, write_toy
 
+SAMPLES = Path(__file__).parents[1] / "formats" / "1"
 interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs the interpreter")
 
 
@@ -38,7 +51,10 @@ def test_a_fault_ends_only_its_own_engines_turn(tmp_path, cli):
     foreign = write_toy(tmp_path / "foreign", ued={"name": "test:foreign"}, kdp={"arch": ["gfx950"]})
     planted = write_planted(tmp_path / "planted", faults=["half"], blocks=[32])
     ran = cli("bringup", broken, foreign, planted, "-o", tmp_path / "out", "--no-sweep", "--json")
-    assert (ran.code, ran.err.partition(";")[0]) == (1, "error: test:broken, toy did not pass")
+    assert (ran.code, ran.err.splitlines()[-1].partition(";")[0]) == (
+        1,
+        "error: test:broken, toy did not pass",
+    )
     engines = json.loads(ran.out)["engines"]
     assert "must define problems()" in engines["test:broken"]["failed"]
     assert engines["test:foreign"]["packs"]["toy"]["skipped"] == "it is not for sm_90"
@@ -56,8 +72,98 @@ def test_a_failed_calibration_is_reported(tmp_path, cli, monkeypatch):
     monkeypatch.setattr(bringup, "calibrate", fail)
     assert "calibration" not in cli("bringup", "-o", tmp_path, "--no-sweep", "--json").json
     ran = cli("bringup", "-o", tmp_path, "--budget", "1m", "--json")
-    assert (ran.code, ran.err.partition(";")[0]) == (1, "error: calibration did not pass")
+    assert (ran.code, ran.err.splitlines()[-1].partition(";")[0]) == (1, "error: calibration did not pass")
     assert json.loads(ran.out)["calibration"] == {"failed": "nothing was timed in 60 s"}
+
+
+def test_any_error_is_survived_and_a_second_run_does_only_what_is_left(tmp_path, cli, monkeypatch):
+    toys = [write_toy(tmp_path / name, ued={"name": f"test:{name}"}) for name in "ab"]
+    done, broken = [], {"test:a"}
+
+    def check(spec, problems):
+        done.append(spec.name)
+        if spec.name in broken:
+            raise ImportError("a private name is gone")
+        return {"toy": {"passed": True, "statuses": {"ok": 1}}}
+
+    def run(budget="1m"):
+        done.clear()
+        return cli("bringup", *toys, "-o", tmp_path / "out", "--no-sweep", "--calibrate", "--budget", budget)
+
+    monkeypatch.setattr(bringup, "_check", check)
+    monkeypatch.setattr(bringup, "calibrate", lambda *_: done.append("corpus") or {"timings": str(tmp_path)})
+    first = run()
+    assert (first.code, done) == (1, ["test:a", "test:b", "corpus"])
+    assert "ImportError: a private name is gone" in first.out
+    (file,) = (tmp_path / "out").glob("*.zip")
+    assert "holds no timings" in cli("fit", file, "-o", tmp_path / "models").refused()
+    broken.clear()
+    assert (run().code, done) == (0, ["test:a"])
+    assert (run("2m").code, done) == (0, ["corpus"])
+    monkeypatch.setattr(bringup, "source_digests", lambda spec: ["edited"])
+    assert (run("2m").code, done) == (0, ["test:a", "test:b"])
+    monkeypatch.setattr(bringup, "compiler_versions", lambda: {"triton": "9.9"})
+    assert (run("2m").code, done) == (0, ["test:a", "test:b", "corpus"])
+
+
+def test_the_file_to_send_names_no_person_or_machine_and_keeps_every_timing(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/Ada Byron")
+    monkeypatch.setattr(getpass, "getuser", lambda: "ok")  # which is also a status
+    monkeypatch.setattr(socket, "gethostname", lambda: "node7.lab.example")
+    told = "ok@NODE7: /home/Ada Byron/secret/kernels.py:3 and /data/secret on node7.lab.example GPU-123"
+    sweep = shutil.copytree(SAMPLES / "sweep", tmp_path / "sweep")
+    table = sweep / "timings.csv"
+    table.write_text(table.read_text().rstrip() + told + "\n")
+    machine, records = timings.read_records(SAMPLES / "calibration" / "sample.jsonl.gz")
+    log = timings.Log(tmp_path / "a.jsonl.gz", machine)
+    log.add(next(records) | {"rows": [{"config": {}, "failure": f"error: {told}"}]})
+    device = read_sweeps([sweep]).origin["device"]
+    report = {"device": device, "calibration": {"timings": str(tmp_path)}, "engines": {"a": {"failed": told}}}
+    write_archive(tmp_path / "sent.zip", report, [sweep], scrubber(tmp_path, "GPU-123"))
+    with zipfile.ZipFile(tmp_path / "sent.zip") as archive:
+        texts = {name: archive.read(name).decode() for name in archive.namelist()}
+        archive.extractall(tmp_path / "got")
+    for name in ("report.json", "sweep/timings.csv", "calibration/0.jsonl"):
+        assert "<user>@<host>: kernels.py:3 and <path> on <host> <gpu>" in texts[name]
+    assert not any(str(tmp_path) in text for text in texts.values())
+    got, sent = (read_sweeps([each]).timings for each in (tmp_path / "got" / "sweep", sweep))
+    assert got.time.tolist() == sent.time.tolist()
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        (None, "is damaged"),
+        ({"a.csv": "m,n"}, "has no readable report.json"),
+        ({"report.json": '{"format": 7}'}, "format 7"),
+        ({"report.json": '{"format": 1, "device": "interpreter"}'}, "say nothing of a GPU"),
+        ({"report.json": '{"format": 1}', "../settings.json": "{}"}, "holds no timings"),
+    ],
+)
+def test_fit_refuses_a_zip_that_it_cannot_use(tmp_path, cli, members, message):
+    with zipfile.ZipFile(file := tmp_path / "sent.zip", "w") as archive:
+        for name, text in (members or {}).items():
+            archive.writestr(name, text)
+    if members is None:
+        file.write_bytes(file.read_bytes()[:-5])
+    assert message in cli("fit", file, "--install").refused()
+
+
+def test_on_the_stand_in_large_tensors_are_swept_and_the_file_gives_the_gpus_model(tmp_path, cli, brief):
+    host = HOST + "\nLARGE_PROBLEMS = [{'n': 2**29}]"
+    toy, library = (
+        write_toy(tmp_path / "toy", host=host, ukd={"enum": {"block": [32, 64]}}),
+        hip_stand_in.build(tmp_path),
+    )
+    command = ["bringup", toy, "-o", tmp_path / "out", "--budget", "all", "--no-fit", "--json"]
+    report = hip_stand_in.run(library, "-m", "hip_stand_in.measuring", *command)
+    assert report["engines"]["test:scale"]["sweep"]["statuses"] == {"ok": 13}
+    assert report["file"] == str(tmp_path / "out" / "kernelpick-mi300x.zip")
+    (fitted,) = cli("fit", report["file"], "-o", tmp_path / "models", "--json").json["models"].values()
+    assert fitted["model"] == str(tmp_path / "models" / "test-scale" / "gfx942")
+    cli("fit", report["file"], "--install")
+    explained = kp.engine(toy).explain(n=2**29, target="mi300x")
+    assert (explained.source, explained.out_of_range) == ("model", False)
 
 
 def test_without_a_gpu(tmp_path):
@@ -77,7 +183,8 @@ def test_on_amd_each_engine_is_checked_past_two_gibibytes(name, monkeypatch):
     spec = registry.engine(name)._spec
     usual = Host(spec).problems(1, 0)
     for target, large in [("gfx942", True), ("h100", False)]:
-        session = SimpleNamespace(target=find_target(target), time=time, rejecter=Mock())
+        session = SimpleNamespace(target=find_target(target), time=time, rejecter=Mock(), _engine=spec)
+        session.large_problems = partial(SweepSession.large_problems, session)
         monkeypatch.setattr(bringup, "open_session", lambda *_, session=session: nullcontext(session))
         timed.clear()
         bringup._check(spec, usual)

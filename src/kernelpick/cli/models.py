@@ -15,7 +15,15 @@ import typer
 
 from kernelpick.cache.files import replace_file, try_writing
 from kernelpick.cli.choosing import find_decorated, read_pairs
-from kernelpick.cli.common import JsonOption, TargetOption, print_json, print_table, progress_bar, read_names
+from kernelpick.cli.common import (
+    JsonOption,
+    TargetOption,
+    print_json,
+    print_table,
+    printable,
+    progress_bar,
+    read_names,
+)
 from kernelpick.heuristics.general.model import load_general, save_general
 from kernelpick.heuristics.storage import check_destination, load_model, save_model
 from kernelpick.jit.backend import INTERPRETER
@@ -38,7 +46,8 @@ SeedOption = Annotated[int, typer.Option(min=0, max=2**31, help="The same seed g
 
 def fit(
     sources: Annotated[
-        list[Path], typer.Argument(help="A table, or the timings of `sweep`, `tune` or `calibrate`.")
+        list[Path],
+        typer.Argument(help="A table, the timings of `sweep`, `tune` or `calibrate`, or `bringup`'s zip."),
     ],
     problem: ProblemColumns = None,
     variant: VariantColumns = None,
@@ -57,6 +66,13 @@ def fit(
 ) -> None:
     if install == (out is not None):
         raise InputError("give either -o MODEL, for the model's folder, or --install")
+    if any(each.suffix.lower() == ".zip" for each in sources) and not any([problem, variant, time]):
+        if any([sources[1:], facts, target, engine, fixed]):
+            raise InputError(
+                "`bringup`'s file names its own engines and GPU; give it alone, with -o or --install"
+            )
+        _fit_archive(sources[0], out, force=force, seed=seed, as_json=as_json)
+        return
     if any(map(_is_calibration, sources)):
         if any([problem, variant, time, facts, target, engine, fixed]):
             raise InputError(
@@ -103,6 +119,22 @@ def fit(
         raise KernelpickError(
             f"{destination} is unchanged: {verdict.summary}. The new model is in {place}; or use --force"
         )
+
+
+def _fit_archive(file: Path, out: Path | None, *, force: bool, seed: int, as_json: bool) -> None:
+    from kernelpick.tuning.sweep.archive import fit_archive
+
+    if out and out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file; name a folder for the models")
+    results = fit_archive(file, out, force=force, seed=seed)
+    if as_json:
+        print_json({"models": results})
+    else:
+        for name, each in results.items():
+            done = f"Wrote {each['model']}" if each["replaced"] else f"No model for {name}"
+            print(printable(f"{done}: {each['summary']}."))
+    if unchanged := [name for name, each in results.items() if not each["replaced"]]:
+        raise KernelpickError(f"no model was written for {', '.join(unchanged)}")
 
 
 def _is_calibration(source: Path) -> bool:

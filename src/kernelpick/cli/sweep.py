@@ -78,7 +78,9 @@ def sweep(
         _refuse("without --replay", columns | {"--target": target})
         if engine is None:
             raise InputError("name an ENGINE to sweep, or give --replay TABLE")
-        options = replace(options, budget=workflow.read_seconds(budget or "5m"), dask=dask)
+        options = replace(
+            options, budget=workflow.read_seconds(budget or "5m"), dask=dask, adds_large=not problems
+        )
         spec = registry.engine(engine)._spec
         chosen = _problems(spec, problems, fixed, draw, seed)
         result = (workflow.compare_on_gpu if compare else workflow.sweep_engine)(spec, chosen, out, options)
@@ -116,7 +118,8 @@ def bringup(
     fit: Annotated[bool, typer.Option(help="Fit and install a model after each sweep.")] = True,
     as_json: JsonOption = False,
 ) -> None:
-    from kernelpick.tuning.sweep.bringup import REPORT, bring_up, faults_in
+    from kernelpick.tuning.sweep.archive import REPORT
+    from kernelpick.tuning.sweep.bringup import bring_up, faults_in
     from kernelpick.tuning.sweep.folder import SweepOptions
     from kernelpick.tuning.sweep.workflow import read_seconds
 

@@ -2,35 +2,41 @@
 
 import itertools
 import json
+import sys
+import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from kernelpick import __version__
 from kernelpick.cache.files import replace_file
 from kernelpick.heuristics.pick.rules import backends_of, has_value, packs_for
 from kernelpick.heuristics.pick.selector import PickOptions, Selector
 from kernelpick.heuristics.search.protocol import COMPILE_ERROR, OK, REJECTING, Batch, Outcome
+from kernelpick.jit.backend import compiler_versions
 from kernelpick.jit.device import current_device
 from kernelpick.runtime.engine import Engine
+from kernelpick.runtime.models import source_digests
 from kernelpick.tuning.harness.host import Expected, Host
 from kernelpick.tuning.install import selector_of
+from kernelpick.tuning.sweep.archive import CALIBRATION, REPORT, scrubber, write_archive
 from kernelpick.tuning.sweep.calibration import calibrate
-from kernelpick.tuning.sweep.folder import SweepOptions
+from kernelpick.tuning.sweep.folder import SETTINGS, SweepOptions
 from kernelpick.tuning.sweep.space import EngineSpace
 from kernelpick.tuning.sweep.workflow import Report, open_session, sweep_engine
 from kernelpick.variants.catalog import ExprMatcher
+from kernelpick.variants.descriptors.files import read_json
 from kernelpick.variants.engine import EngineSpec, Pack
 from kernelpick.variants.errors import InputError, KernelpickError, NoVariantError
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import TEMPLATE
 
-REPORT, CALIBRATION = "report.json", "calibration"
 PROBLEMS, TOP_K = 8, 3  # problems that each pack is checked on, and variants on each
 
 
@@ -76,38 +82,85 @@ def bring_up(
     sweep: SweepOptions | None,
     calibration: SweepOptions | None,
 ) -> Report:
-    """Check every pack against its reference, calibrate, and sweep. One failure does not stop the rest."""
+    """Check every pack against its reference, calibrate, and sweep. One failure does not stop the rest.
+
+    What passed in an earlier run in `out` is not done again.
+    """
     device = current_device()
     if device is None:
         raise InputError("there is no GPU here; `kernelpick doctor` says why")
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file; name a folder")
-    out.mkdir(parents=True, exist_ok=True)
-    report: Report = {"device": device.name, "target": device.target.to_json(), "engines": {}}
+    versions = {"kernelpick": __version__, "torch": str(torch.__version__), "hip": torch.version.hip}
+    setting = {
+        "device": device.name,
+        "target": device.target.to_json(),
+        "versions": {**versions, **compiler_versions()},
+    }
+    file = out / f"kernelpick-{device.target.product}.zip"
+    report: Report = setting | {"engines": {}} | _passed_earlier(out / REPORT, setting) | {"file": str(file)}
+
+    def save() -> None:
+        replace_file(out / REPORT, json.dumps(report, indent=2) + "\n")
 
     @contextmanager
-    def reporting(within: Report, name: str) -> Iterator[Report]:
+    def reporting(within: Report, name: str, step: str) -> Iterator[Report]:
+        print(f"{step}.", file=sys.stderr)
         entry = within.setdefault(name, {})
         try:
             yield entry
-        except KernelpickError as error:
-            entry["failed"] = str(error)
-        replace_file(out / REPORT, json.dumps(report, indent=2) + "\n")
+        except Exception as error:  # on a new GPU, any library may raise anything
+            known = isinstance(error, KernelpickError)
+            entry["failed"] = str(error) if known else traceback.format_exc(limit=-3).strip()
+        save()
 
-    passed = []
-    for engine in engines:
-        with reporting(report["engines"], engine.name) as entry:
-            problems = Host(engine).problems(count, 0)
-            entry["packs"] = _check(engine, problems)
-            if sweep and any(OK in pack.get("statuses", ()) for pack in entry["packs"].values()):
-                passed.append((engine, problems, sweep))
-    if calibration:
-        with reporting(report, CALIBRATION) as entry:
-            entry |= calibrate(None, calibration)
-    for engine, problems, options in passed:
-        with reporting(report["engines"], engine.name) as entry:
-            entry["sweep"] = sweep_engine(engine, problems, out / engine.name.replace(":", "-"), options)
+    save()
+    try:
+        passed = []
+        for engine in engines:
+            with reporting(report["engines"], engine.name, f"Checking {engine.name}") as entry:
+                problems, kernels = Host(engine).problems(count, 0), source_digests(engine)[0]
+                if entry.get("kernels") != kernels or entry["packs"].keys() != {
+                    each.name for each in _checked(engine)
+                }:
+                    entry.clear()
+                    entry |= {"kernels": kernels, "packs": _check(engine, problems)}
+                if sweep and any(OK in pack.get("statuses", ()) for pack in entry["packs"].values()):
+                    passed.append((engine, problems, replace(sweep, adds_large=True)))
+        if calibration:
+            with reporting(report, CALIBRATION, "Calibrating") as entry:
+                wanted = {"budget": f"{calibration.budget:g} s", "fit": calibration.fit}
+                if not wanted.items() <= entry.items():
+                    entry |= calibrate(None, calibration) | wanted
+        for engine, problems, options in passed:
+            with reporting(report["engines"], engine.name, f"Sweeping {engine.name}") as entry:
+                entry["sweep"] = sweep_engine(engine, problems, out / engine.name.replace(":", "-"), options)
+    finally:  # so that a run which is stopped leaves what it has measured
+        sweeps = sorted(each.parent for each in out.glob(f"*/{SETTINGS}"))
+        write_archive(file, report, sweeps, scrubber(out, device.uuid))
     return report
+
+
+def _passed_earlier(file: Path, setting: Report) -> Report:
+    """The parts of a report that had no fault, if it was made on this device and with these versions."""
+    with suppress(InputError, OSError, ValueError, LookupError, TypeError, AttributeError):
+        earlier = read_json(file)
+        if all(earlier[name] == value for name, value in setting.items()):
+            faults = set(faults_in(earlier))
+            engines = {
+                name: entry
+                for name, entry in earlier["engines"].items()
+                if "packs" in entry and faults.isdisjoint([name, *entry["packs"]])
+            }
+            calibrated = (
+                CALIBRATION not in faults and Path(earlier.get(CALIBRATION, {}).get("timings", file)).is_dir()
+            )
+            return {"engines": engines} | ({CALIBRATION: earlier[CALIBRATION]} if calibrated else {})
+    return {}
+
+
+def _checked(engine: EngineSpec) -> list[Pack]:
+    return [pack for pack in engine.packs if pack.runs != "when_named"]
 
 
 def faults_in(report: Mapping[str, Any]) -> list[str]:
@@ -124,10 +177,10 @@ def _check(spec: EngineSpec, problems: Sequence[Problem]) -> Report:
     packs: Report = {}
     with open_session(spec, SweepOptions(samples=1)) as session:
         selector = selector_of(spec, session.target)
-        large = Host(spec).large_problems() if session.target.vendor == "amd" else []
+        large = session.large_problems()
         problems = [*large, *problems]
         batches: list[Batch] = []
-        for pack in (pack for pack in spec.packs if pack.runs != "when_named"):
+        for pack in _checked(spec):
             packs[pack.name] = {"backend": ", ".join(sorted(backends_of(pack)))}
             if pack not in packs_for(spec, session.target.arch):
                 packs[pack.name]["skipped"] = f"it is not for {session.target.arch}"

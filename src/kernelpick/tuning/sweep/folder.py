@@ -56,6 +56,7 @@ class SweepOptions:
     timeout: float = 20.0  # seconds after which a launch has hung
     dask: str | None = None  # a scheduler's address, or "local"
     time: str = "time_us"  # the name of the column of times
+    adds_large: bool = False  # the host module's large problems, where they get binaries of their own
     fit: bool = True
     install: bool = True
     force: bool = False

@@ -32,6 +32,7 @@ from kernelpick.jit.backend import INTERPRETER
 from kernelpick.runtime.models import installed_path, origin_of, shipped_path
 from kernelpick.tuning.dataset import Dataset, read_sweeps
 from kernelpick.tuning.harness.cluster import Cluster, DaskCluster, LocalCluster, common_device
+from kernelpick.tuning.harness.host import Host
 from kernelpick.tuning.install import fit_model, install, install_winners, selector_of
 from kernelpick.tuning.sweep.folder import MODEL, STUDY, RunFolder, SweepOptions
 from kernelpick.tuning.sweep.rejecting import Rejecter
@@ -87,6 +88,10 @@ class SweepSession:
         winners = _retime_winners(scheduler, clock, folder)
         return folder.finish(clock.spent, rows_per_second=round(rate), winners=winners)
 
+    def large_problems(self) -> list[Problem]:
+        """Only on AMD's GPUs does Triton compile other binaries for a tensor of 2 GiB or more."""
+        return Host(self._engine).large_problems() if self.target.vendor == "amd" else []
+
     def time(self, problems: Sequence[Problem], batches: Sequence[Batch]) -> list[Outcome]:
         """Check and time these batches, and record nothing."""
         return self._checked(EngineSpace(self._engine, problems, self.target), batches, math.inf)
@@ -136,6 +141,8 @@ def read_seconds(text: str) -> float:
 def sweep_engine(engine: EngineSpec, problems: Sequence[Problem], out: Path, options: SweepOptions) -> Report:
     with RunFolder(out).held() as folder:
         with open_session(engine, options) as session:
+            large = session.large_problems() if options.adds_large else []
+            problems = [*problems, *(each for each in large if each not in problems)]
             result = session.sweep(problems, folder)
             session.rejecter.finish(problems, folder.outcomes)
         if not result["statuses"].get(OK):

@@ -1,0 +1,178 @@
+"""The one file that `bringup` leaves for its owner to send, and fitting models to such a file.
+
+It is a zip of the report, each sweep's folder and `calibrate`'s timings. Only their free text, such as a
+compiler's message, could name a person or a machine, and that is scrubbed.
+"""
+
+import csv
+import getpass
+import io
+import json
+import re
+import socket
+import sys
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from kernelpick import settings
+from kernelpick.cache.files import replace_file
+from kernelpick.heuristics.general.model import load_general, save_general
+from kernelpick.jit.backend import INTERPRETER
+from kernelpick.runtime import registry
+from kernelpick.runtime.models import find_general, general_path, installed_path, shipped_path
+from kernelpick.tuning.corpus import fitting, timings
+from kernelpick.tuning.dataset import read_sweeps
+from kernelpick.tuning.install import install, install_winners
+from kernelpick.tuning.sweep.folder import RESULT, SETTINGS, TIMINGS, RunFolder
+from kernelpick.variants.descriptors.files import read_json
+from kernelpick.variants.errors import InputError, KernelpickError, check_format
+from kernelpick.variants.limits import check_size
+
+FORMAT = 1
+REPORT, CALIBRATION = "report.json", "calibration"
+
+_MEMBER = re.compile(rf"{REPORT}|{CALIBRATION}/\d+\.jsonl|\w[\w.-]*/({SETTINGS}|{TIMINGS}|{RESULT})")
+_PATH = re.compile(r"(?<![\w/])(~|\.\.?)?(/[^\s/'\"`:;,()\[\]{}]+)+")
+_CODE = (".py", ".c", ".cc", ".cpp", ".h", ".hpp", ".so")  # files whose names say where a fault is
+
+Scrub = Callable[[str], str]
+
+
+def scrubber(folder: Path, device_uuid: str) -> Scrub:
+    """A function that removes paths, and the names of this user, host and GPU."""
+    names = {socket.gethostname(): "<host>", socket.gethostname().partition(".")[0]: "<host>"}
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        names[getpass.getuser()] = "<user>"
+    names[device_uuid] = "<gpu>"
+    # These may be relative, or hold spaces.
+    known = [folder, folder.absolute(), Path.home(), Path.cwd(), Path(sys.prefix), settings.model_dir()]
+    roots = sorted({str(each) for each in known if each.name}, key=len, reverse=True)
+
+    @cache
+    def scrub(text: str) -> str:
+        for root in roots:
+            text = re.sub(rf"(?<![\w/]){re.escape(root)}(?![\w-])", "/folder", text)
+        text = _PATH.sub(lambda path: Path(path[0]).name if path[0].endswith(_CODE) else "<path>", text)
+        for name in filter(None, names):
+            text = re.sub(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])", names[name], text, flags=re.I)
+        return text
+
+    return scrub
+
+
+def write_archive(file: Path, report: Mapping[str, Any], sweeps: Iterable[Path], scrub: Scrub) -> None:
+    """Leaves out a sweep's folder that is unreadable, or from another device."""
+    members = {REPORT: json.dumps({"format": FORMAT, **_scrubbed(report, scrub)}, indent=2)}
+    for folder in sweeps:
+        with suppress(InputError, OSError):
+            if RunFolder(folder).settings.origin.get("device") == report["device"]:
+                members |= {f"{folder.name}/{name}": text for name, text in _of_sweep(folder, scrub)}
+    calibrated = report.get(CALIBRATION, {}).get("timings")
+    for number, each in enumerate(timings.files_in([Path(calibrated)] if calibrated else [])):
+        with suppress(InputError):
+            members[f"{CALIBRATION}/{number}.jsonl"] = "".join(_of_calibration(each, scrub))
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        for name, text in members.items():
+            archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED)  # with no date
+    replace_file(file, packed.getvalue())
+
+
+def _scrubbed(value: Any, scrub: Scrub) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _scrubbed(each, scrub) for key, each in value.items()}
+    return scrub(value) if isinstance(value, str) else value
+
+
+def _of_sweep(folder: Path, scrub: Scrub) -> Iterator[tuple[str, str]]:
+    run = RunFolder(folder).read()
+    yield SETTINGS, (folder / SETTINGS).read_text(encoding="utf-8")
+    text = (folder / TIMINGS).read_text(encoding="utf-8-sig")
+    header, *rows = filter(None, csv.reader(io.StringIO(text[: text.rfind("\n") + 1])))
+    csv.writer(table := io.StringIO()).writerows([header, *([*row[:-1], scrub(row[-1])] for row in rows)])
+    yield TIMINGS, table.getvalue()
+    if result := run.result():
+        yield RESULT, json.dumps(_scrubbed(result, scrub), indent=2)
+
+
+def _of_calibration(file: Path, scrub: Scrub) -> Iterator[str]:
+    machine, records = timings.read_records(file)
+    yield json.dumps(machine) + "\n"
+    for record in records:
+        for row in (row for row in record["rows"] if "failure" in row):
+            row["failure"] = scrub(row["failure"])
+        yield json.dumps(record) + "\n"
+
+
+def fit_archive(file: Path, out: Path | None, *, force: bool, seed: int) -> dict[str, dict[str, Any]]:
+    """Fit a model to each part, into the models folder `out` or the user's. One failure stops no other."""
+    with TemporaryDirectory() as scratch:
+        folder = _unpack(file, Path(scratch))
+        if not (out or force) and read_json(folder / REPORT).get("device") == INTERPRETER:
+            raise InputError("the interpreter's times say nothing of a GPU; give -o, or add --force")
+        parts = {each.parent.name: partial(_fit_sweep, each.parent) for each in folder.glob(f"*/{SETTINGS}")}
+        if files := sorted(folder.glob(f"{CALIBRATION}/*.jsonl")):
+            parts["general"] = partial(_fit_general, files)
+        if not parts:
+            raise InputError(f"{file} holds no timings; its {REPORT} says what `bringup` did")
+        results = {}
+        for name in sorted(parts):
+            try:
+                results[name] = parts[name](out, force, seed)
+            except KernelpickError as error:
+                results[name] = {"replaced": False, "summary": str(error).replace(scratch, str(file))}
+        return results
+
+
+def _unpack(file: Path, folder: Path) -> Path:
+    """The file comes from someone else, so only the names that `write_archive` gives are taken from it."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = [each for each in archive.infolist() if _MEMBER.fullmatch(each.filename)]
+            check_size(sum(each.file_size for each in members))
+            archive.extractall(folder, members)
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror or error}") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
+        raise InputError(f"{file} is damaged, or is no zip file; get the one that `bringup` wrote") from None
+    report = None
+    with suppress(InputError, OSError, ValueError):
+        report = read_json(folder / REPORT)
+    if not isinstance(report, dict):
+        raise InputError(f"{file} has no readable {REPORT}, so it is not the file that `bringup` wrote")
+    check_format(file, report.get("format"), FORMAT)
+    return folder
+
+
+def _fit_sweep(folder: Path, out: Path | None, force: bool, seed: int) -> dict[str, Any]:
+    dataset, engine = read_sweeps([folder]), None
+    name, arch = dataset.origin.get("engine", folder.name), dataset.target.arch
+    with suppress(InputError):  # it may be its owner's own
+        engine = None if out else registry.engine(name)._spec
+    place = _under(out, installed_path(name, arch))
+    verdict = install(
+        dataset, place, *([shipped_path(engine, arch)] if engine else []), force=force, seed=seed
+    )
+    winners = {"exact_winners": install_winners(dataset, engine)} if engine else {}
+    return {"model": str(place), "replaced": verdict.replaced, "summary": verdict.summary, **winners}
+
+
+def _fit_general(files: list[Path], out: Path | None, force: bool, seed: int) -> dict[str, Any]:
+    arch = fitting.origin_of(files)["arch"]
+    place = _under(out, general_path(arch))
+    present = find_general(arch)[1] if not out else load_general(place) if place.exists() else None
+    fitted = fitting.fit_files(files, present, force=force, seed=seed)
+    if fitted.replaces and out:
+        save_general(fitted.model, place)
+    elif fitted.replaces:
+        fitting.install(fitted.model)
+    return {"model": str(place), "replaced": fitted.replaces, **fitted.report()}
+
+
+def _under(out: Path | None, installed: Path) -> Path:
+    return out / installed.relative_to(settings.model_dir()) if out else installed
