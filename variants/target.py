@@ -82,7 +82,7 @@ _PRODUCTS = (
     _MI300X,
     replace(_MI300X, product="mi300a", cu_count=228, xcd_count=6, l2_size=24 * MIB, peak_flops=981e12),
     replace(_MI300X, product="mi325x", peak_memory_bandwidth=6e12),
-    # This one has no data sheet, so its figures are those that its users report.
+    # This one has no data sheet, and its users report from 115 to 612 TFLOP/s.
     replace(_MI300X, product="mi308x", cu_count=80, xcd_count=4, l2_size=16 * MIB, peak_flops=232e12),
     _MI355X,
     replace(_MI355X, product="mi350x", peak_flops=2310e12),

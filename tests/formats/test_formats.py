@@ -137,6 +137,11 @@ def tuned(n):
     return list(Winners([*map(read_winners, files)]).exact([{"n": n}], {}))
 
 
+def test_bringups_file(samples, cli, brief):
+    models = cli("fit", samples / "bringup.zip", "-o", samples / "fitted", "--json").json["models"]
+    assert load_model(Path(models["sweep"]["model"])).origin["engine"] == "sample:double"
+
+
 def later(samples, pattern):
     (file,) = samples.glob(pattern)
     text, changes = re.subn(r'("format": ?|"version": ")1', r"\g<1>7", file.read_text())
