@@ -18,6 +18,11 @@ def state_of(config: Any) -> dict[str, Any]:
     return {**vars(config), "kwargs": dict(config.kwargs)}
 
 
+def identity_of(config: Any) -> tuple[Any, ...]:
+    """What Triton compares and hashes, which it builds again each time."""
+    return config.pre_hook, *config.all_kwargs().items()
+
+
 def copy_of(config: Any) -> Any:
     copied = copy.copy(config)
     copied.kwargs = dict(config.kwargs)

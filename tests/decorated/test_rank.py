@@ -103,6 +103,19 @@ def test_heuristics_around_the_autotuner_and_keywords_are_followed():
     assert not inner.cache
 
 
+def test_a_pruner_that_edits_at_one_size_leaves_the_others_as_they_were():
+    def prune(configs, named, **_):
+        if named["n"] == 1:
+            configs[0].kwargs["BLOCK"] = 32
+        added = [triton.Config({"BLOCK": 16})] if named["n"] == 2 else []
+        return [each for each in configs if each.kwargs["BLOCK"] <= max(named["n"], 64)] + added
+
+    configs = [triton.Config({"BLOCK": block}) for block in (64, 128, 256)]
+    kernel, x = triton.autotune(configs, ["n"], {"early_config_prune": prune})(copy), torch.empty(256)
+    for n, blocks in [(128, {64, 128}), (2, {16, 64}), (1, {32}), (256, {64, 128, 256}), (2, {16, 64})]:
+        assert {each.metadata["BLOCK"] for each in kp.rank(kernel, (1,), (x, x, n), target="h100")} == blocks
+
+
 def test_a_grid_that_fails_is_not_ranked_in_silence():
     x = torch.empty(64, device="meta")
     with pytest.warns(kp.KernelpickWarning, match="may be arbitrary.*BLOK"):

@@ -43,7 +43,6 @@ TUNED = 256  # of a template's leaders
 LEADERS = 12  # that a first call times; twice as many where the general model has to guess
 SHARE = 20  # one key and set of shapes gets at most this fraction of the problems that `tune` times
 MOST_KEYS = 4096  # whose times are kept in memory
-_TIMED = "timed"  # the entry that says a key has times, which is quicker to look for than they are
 _LATEST = "latest"  # the cache's entry for the last times of a key's values, whatever the tensors were
 
 
@@ -223,8 +222,8 @@ class KernelResolver(Resolver):
         measure: TakeTimes | None,
         meanwhile: Callable[[], None] | None = None,
     ) -> Times | None:
-        name = [self.device, self.spec.name, self._key_values(problem)]
-        if self.device is None or not (measure or timings.load(_TIMED, name)):
+        name = [self.device, self.spec.name, self._key_values(problem)]  # marked once it has times
+        if self.device is None or not (measure or timings.is_marked(name)):
             return None
         kernel = [self.device, self.code, backend(self._kind).build()]
         latest, ids = [*kernel, self._key_values(problem)], [variant.id for variant in leaders]
@@ -243,7 +242,7 @@ class KernelResolver(Resolver):
                 own, measure, meanwhile, store=settings.may_compile()
             )
         if times and measure:
-            timings.save(_TIMED, name, True)
+            timings.mark(name)
             timings.save(_LATEST, latest, dict(zip(ids, times, strict=True)))
             if len(self._known_times) >= MOST_KEYS:
                 self._known_times = {}

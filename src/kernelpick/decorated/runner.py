@@ -21,7 +21,15 @@ from kernelpick.forks import Lock
 from kernelpick.heuristics.pick.selector import PickOptions
 from kernelpick.jit.device import Device, current_device, device_of
 from kernelpick.jit.triton_backend.arguments import encode_all
-from kernelpick.jit.triton_backend.autotuner import cache_key, copy_of, prune, prunes, report, state_of
+from kernelpick.jit.triton_backend.autotuner import (
+    cache_key,
+    copy_of,
+    identity_of,
+    prune,
+    prunes,
+    report,
+    state_of,
+)
 from kernelpick.jit.triton_backend.gluon import NO_INTERPRETER
 from kernelpick.jit.triton_backend.live import Bind, Direct, Test, in_one_call
 from kernelpick.jit.triton_backend.user_kernels import stop_if_reading_a_script
@@ -58,9 +66,10 @@ class _Offer:
     """Copies of the configs, for a pruner. One call has them at a time, and none once they are edited."""
 
     def __init__(self, space: Space, target: Target, configs: Sequence[Any] | None) -> None:
-        self.by_value = {space.choice(variant).config: variant.id for variant in space.variants(target)}
-        self.configs = [*map(copy_of, configs or self.by_value)]
-        self.by_address = {id(each): self.by_value[each] for each in self.configs if each in self.by_value}
+        own = {variant.id: space.choice(variant).config for variant in space.variants(target)}
+        self.configs = [*map(copy_of, configs or own.values())]
+        self.by_value = {identity_of(config): each for each, config in own.items()}
+        self.by_address = {id(each): self.by_value.get(identity_of(each)) for each in self.configs}
         self.present, self.states = ([*map(read, self.configs)] for read in (vars, state_of))
 
 
@@ -342,16 +351,17 @@ class Runner:
         configs = prune(self._autotuner, offer.configs, call.args, {**call.kwargs, "grid": call.grid})
         if not configs:
             raise NoVariantError(f"the pruning of {space.spec.name} leaves no config for this call")
-        if offer.present == offer.states and None not in (
-            kept := {*map(offer.by_address.get, map(id, configs))}
-        ):
+        if offer.present == offer.states:
+            if None in (kept := {*map(offer.by_address.get, map(id, configs))}):
+                configs = [copy_of(each) if id(each) in offer.by_address else each for each in configs]
             self._offers[target] = offer
+            if None not in kept:
+                return space, kept
+        identity = tuple(map(identity_of, configs))
+        if None not in (kept := {*map(offer.by_value.get, identity)}):
             return space, kept
-        if all(config in offer.by_value for config in configs):
-            return space, {offer.by_value[config] for config in configs}
         # The pruner made configs of its own, or edited these.
         with self._guard:
-            identity = tuple((config.pre_hook, *config.all_kwargs().items()) for config in configs)
             if identity not in self._rewritten:
                 if len(self._rewritten) >= MOST_SPACES:
                     self._rewritten, self._resolvers = {}, {}

@@ -3,10 +3,14 @@
 import itertools
 import json
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from kernelpick import settings
+from kernelpick.cache.store import digest
 from kernelpick.forks import Lock
 from kernelpick.runtime.stores import timings_cache
 from kernelpick.variants.limits import load_json
@@ -89,6 +93,23 @@ def shared_times(
             if times is None and (times := measure()) and store:
                 save(TIMINGS, conditions, times)
     return times
+
+
+def mark(conditions: Sequence[object]) -> None:
+    with suppress(OSError):
+        (file := Path(_marker(conditions))).parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+
+
+def is_marked(conditions: Sequence[object]) -> bool:
+    """A mark is an empty file, which is quicker to look for than an entry."""
+    return os.path.exists(_marker(conditions))  # noqa: PTH110 (Path's raises in a folder that cannot be searched)
+
+
+def _marker(conditions: Sequence[object]) -> str:
+    """Among the cache's value files, so that it is cleared with them."""
+    name = digest(_key("mark", conditions))
+    return f"{timings_cache().folder}/{name[:2]}/{name[2:32]}"
 
 
 def load(kind: str, conditions: Sequence[object]) -> Any:
