@@ -1,13 +1,15 @@
 """Host time of `kernelpick.rank`: a kernel's first call, and later calls at new shapes.
 
-    python benchmarks/ranking.py
+    python benchmarks/ranking.py [--cpu]
 
 Each kernel of the corpus is put under `triton.autotune` with 500 configs, or all that it has.
 The last line is over those with 500. No GPU is needed.
+On a busy machine, `--cpu` counts only the time for which the thread runs.
 """
 
 import random
 import statistics
+import sys
 import time
 
 import triton
@@ -17,6 +19,7 @@ from kernelpick.tuning.corpus import CASES
 from kernelpick.tuning.corpus.sampling import space
 
 CONFIGS, SHAPES = 500, 20
+clock = time.thread_time if "--cpu" in sys.argv else time.perf_counter
 
 
 def milliseconds(name: str) -> tuple[int, float, list[float]]:
@@ -27,9 +30,9 @@ def milliseconds(name: str) -> tuple[int, float, list[float]]:
         configs.append(triton.Config({key: each[key] for key in each if key not in options}, **options))
     kernel, times = triton.autotune(configs, case.kernel.keys)(case.kernel.fn), []
     for launch in [case.build(case.draw(rng), "meta") for _ in range(SHAPES + 1)]:
-        start = time.perf_counter()
+        start = clock()
         kp.rank(kernel, launch.grid, launch.args, target="h100")
-        times.append(1000 * (time.perf_counter() - start))
+        times.append(1000 * (clock() - start))
     return len(configs), times[0], times[1:]
 
 

@@ -212,6 +212,16 @@ def test_a_hook_sets_the_blocks_of_descriptors_and_the_call_keeps_its_own():
     assert given[0].block_shape == [16, 32]
 
 
+def test_hooks_run_again_for_a_new_value_of_a_constexpr_that_they_read():
+    def hook(args):
+        args["source"].block_shape = args["target"].block_shape = [args["BLOCK"], 32]
+
+    given = [TensorDescriptor.from_tensor(torch.empty(1024, 32), [16, 32]) for _ in range(2)]
+    counter = LiveKernel(copy_blocks).counter([{"num_warps": 4}], [hook])
+    loaded = [totals(*counter((*given, 4), {"BLOCK": block}, (1,)))["load"] for block in (64, 256)]
+    assert loaded == [[4 * 64 * 32], [4 * 256 * 32]]
+
+
 @triton.jit
 def column_sums(x, out, rows, columns, BLOCK: tl.constexpr):
     block = tl.make_block_ptr(x, (rows, columns), (columns, 1), (0, 0), (BLOCK, 32), (1, 0))
