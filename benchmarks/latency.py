@@ -119,8 +119,12 @@ def decorated_calls(device):
     import triton.language as tl
 
     import kernelpick as kp
-    from kernelpick.decorated.patch import _run as patched_run  # `patch_triton` would take the peer too
     from kernelpick.jit.triton_backend.autotuner import cache_key
+
+    class Unpatched(triton.runtime.Autotuner):
+        run, __getitem__, best_config = triton.runtime.Autotuner.run, triton.KernelInterface.__getitem__, None
+
+    kp.patch_triton()
 
     def small(x, y, out, rows, width, stride, scale, BLOCK: tl.constexpr):
         tl.store(out + tl.arange(0, BLOCK), tl.load(x) * scale, tl.arange(0, BLOCK) < width)
@@ -141,7 +145,7 @@ def decorated_calls(device):
         plain, config = triton.jit(function), configs[0].all_kwargs()
         ours, theirs = kp.autotune(configs, key)(triton.jit(function)), triton.autotune(configs, key)(plain)
         patched = triton.autotune(configs, key)(triton.jit(function))
-        patched.run = partial(patched_run, patched)
+        theirs.__class__ = Unpatched
         for each in (ours, theirs, patched):  # a winner is given, so that nothing is timed
             each.cache[cache_key(each, args, flags)] = configs[0]
         return {

@@ -324,6 +324,22 @@ def hooks_and_edits_are_noticed():
     assert warps() == 2
 
 
+def patched_kernels():
+    plain, autotuner = triton.jit(fill), triton.runtime.Autotuner
+    kernel, passed_on = triton.autotune([CONFIG], key=[])(triton.jit(fill)), []
+    wanted = seen(plain[2,], X, 5, **CONFIG.all_kwargs())
+    with mock.patch.multiple(autotuner, run=autotuner.run, __getitem__=autotuner.__getitem__):
+        kp.patch_triton()
+        assert [seen(kernel[2,], X, 5) for _ in range(2)] == [wanted] * 2
+        assert "_run" not in python_calls(lambda: kernel[2,](X, 5))
+        assert seen(kernel.run, X, 5, grid=(2,), warmup=False) == wanted
+        kernel.best_config = "a program's own"
+        assert (seen(kernel[2,], X, 5), kernel.best_config) == (wanted, CONFIG)
+        kernel.run = lambda *args, **kwargs: passed_on.append(kwargs)
+        kernel[2,](X, 5)
+    assert passed_on == [{"grid": (2,), "warmup": False}]
+
+
 def attributes_descriptors_and_scratch():
     clustered = Pair(fill, triton.Config({"BLOCK": 32}, num_ctas=2))
     (launch,) = clustered.compare((3, 2), X, 5, launch_pdl=True, launch_cooperative_grid=True)

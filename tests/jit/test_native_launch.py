@@ -22,6 +22,7 @@ SHARED = [
     "errors_are_tritons",
     "a_warm_call_runs_no_python_and_leaks_nothing",
     "hooks_and_edits_are_noticed",
+    "patched_kernels",
     "operations",
     "a_warm_engine_refuses_what_a_cold_one_does",
 ]

@@ -1,5 +1,7 @@
 """Taking over the autotuners of code that cannot be edited."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from kernelpick import settings
@@ -13,7 +15,7 @@ from kernelpick.runtime.compiling import serve_from_bundles
 
 _RUNNER = "_kernelpick_runner"
 _guard = Lock()
-_triton_run = Autotuner.run
+_triton_run, _triton_on_grid = Autotuner.run, Autotuner.__getitem__
 
 
 def patch_triton() -> None:
@@ -22,11 +24,25 @@ def patch_triton() -> None:
     Subclasses of Triton's `Autotuner` follow, as long as their `run` ends in its. Kernels with no
     autotuner are recorded, and served from bundles.
     """
-    Autotuner.run = _run
+    Autotuner.run, Autotuner.__getitem__ = _run, _on_grid
     Autotuner.best_config = property(_get_best_config, _set_best_config)
     serve_from_bundles()
     if settings.record_dir():
         record_plain_kernels()
+
+
+def _on_grid(self: Any, grid: Any) -> Callable[..., Any]:
+    """`kernel[grid]`, which goes round `run` where that would only pass the call on."""
+    own = self.__dict__
+    if (
+        (runner := own.get(_RUNNER))
+        and type(self).run is _run
+        and "run" not in own
+        and "best_config" not in own
+    ):
+        return partial(runner.on_grid, grid)
+    launch: Callable[..., Any] = _triton_on_grid(self, grid)
+    return launch
 
 
 def _run(self: Any, *args: Any, **kwargs: Any) -> Any:
