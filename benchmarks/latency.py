@@ -100,7 +100,7 @@ def picks():
     import kernelpick as kp
 
     problems, pick = new_problems(0), partial(kp.engine("gemm").pick, target="h100")
-    pinned = pick(m=1024, n=4096, k=4096, dtype="bf16", knobs={"pack": "gemm", "split_k": 1})
+    pinned = pick(m=1024, n=4096, k=4096, dtype="bf16", knobs={"pack": "gemm_tiled", "split_k": 1})
     cases = {
         "a pick for a new problem": problems,
         "by the prior, over the whole catalog": [each | {"target": "gfx942"} for each in problems],

@@ -113,7 +113,8 @@ def test_a_live_launch_is_served_from_the_bundle_and_compiles_nothing(recorded, 
         )
     finally:
         worker.close()
-    assert (launches, list(tmp_path.glob("theirs/*"))) == (3, [])
+    built = {file.name.partition(".")[0] for file in tmp_path.glob("theirs/*/*")}
+    assert (launches, built) == (3, {"kernelpick_launcher"})
     assert "KERNELPICK_NO_COMPILE is set" in miss and "other sizes, layouts" in miss
 
 

@@ -34,12 +34,8 @@ def patch_triton() -> None:
 def _on_grid(self: Any, grid: Any) -> Callable[..., Any]:
     """`kernel[grid]`, which goes round `run` where that would only pass the call on."""
     own = self.__dict__
-    if (
-        (runner := own.get(_RUNNER))
-        and type(self).run is _run
-        and "run" not in own
-        and "best_config" not in own
-    ):
+    runner = own.get(_RUNNER)
+    if runner and type(self).run is _run and "run" not in own and "best_config" not in own:
         return partial(runner.on_grid, grid)
     launch: Callable[..., Any] = _triton_on_grid(self, grid)
     return launch
