@@ -19,6 +19,7 @@ from kernelpick.jit.backend import Binary
 from kernelpick.jit.worker import WorkerError
 from kernelpick.tuning.corpus import CASES, sampling, scheduler, timings, trial
 from kernelpick.tuning.harness import device_worker
+from kernelpick.tuning.sweep import calibration
 from kernelpick.tuning.sweep.scheduler import Clock
 from kernelpick.variants.errors import InputError, KernelpickWarning, NewerFormatError
 from kernelpick.variants.target import find_target
@@ -186,6 +187,10 @@ def test_a_config_that_was_wrong_once_is_never_fitted_to():
     failures = ["wrong: it is off", "crash: illegal access", "compile_error: no room"]
     failed = [{"kernel": "a", "config": {"BLOCK": n}, "failure": why} for n, why in enumerate(failures, 1)]
     assert timings.sound(rows + failed) == rows[2:]
+
+
+def test_the_first_run_needs_no_folder(tmp_path):
+    assert calibration._rounds_in(tmp_path / "calibration" / "gfx942.mi300x", "MI300X") == {}
 
 
 def test_bad_options(cli):

@@ -78,7 +78,7 @@ def _rounds_in(folder: Path, device: str) -> Counter[str]:
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror}; name another folder with -o") from None
     rounds: Counter[str] = Counter()
-    for file in timings.files_in([folder]):
+    for file in timings.files_in([folder]) if folder.exists() else ():
         machine, records = timings.read_records(file)
         if machine["device"] != device:
             raise InputError(f"{file} was measured on {machine['device']}, not {device}; name another folder")
