@@ -17,13 +17,15 @@ import pytest
 from planted import write_planted
 
 import kernelpick as kp
+from kernelpick.heuristics.search.protocol import Batch, Outcome
 from kernelpick.runtime import registry
 from kernelpick.tuning.corpus import timings
 from kernelpick.tuning.dataset import read_sweeps
 from kernelpick.tuning.harness.host import Host
 from kernelpick.tuning.sweep import bringup
 from kernelpick.tuning.sweep.archive import scrubber, write_archive
-from kernelpick.tuning.sweep.workflow import SweepSession
+from kernelpick.tuning.sweep.space import EngineSpace
+from kernelpick.tuning.sweep.workflow import SweepSession, _leaders_on
 from kernelpick.variants.errors import KernelpickError
 from kernelpick.variants.target import find_target
 from support import HOST, run_python, without_gpu, write_toy
@@ -164,6 +166,16 @@ def test_on_the_stand_in_large_tensors_are_swept_and_the_file_gives_the_gpus_mod
     cli("fit", report["file"], "--install")
     explained = kp.engine(toy).explain(n=2**29, target="mi300x")
     assert (explained.source, explained.out_of_range) == ("model", False)
+
+
+def test_a_sweeps_most_frequent_winners_are_timed_on_the_large_problems_that_it_left(tmp_path):
+    spec = kp.engine(write_toy(tmp_path / "toy"))._spec
+    problems = [spec.signature.problem({"n": n}) for n in (128, 256, 512, 64, 2**29)]
+    space = EngineSpace(spec, problems, find_target("gfx942"))
+    small, middle, wide = sorted(space.listed(), key=lambda row: row["block"])
+    runs = [(0, middle, 1.0), (0, small, 2.0), (1, wide, 1.0), (2, wide, 1.0), (4, middle, 9.0)]
+    outcomes = [Outcome(place, row, "ok", time) for place, row, time in runs]
+    assert list(_leaders_on(space, [3, 4], outcomes)) == [Batch(3, [middle]), Batch(4, [wide])]
 
 
 def test_without_a_gpu(tmp_path):

@@ -6,11 +6,12 @@ import random
 import re
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -45,6 +46,7 @@ from kernelpick.variants.target import Target
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 200  # of the problems, in a comparison
 RETIMING = 0.05  # of the budget, kept for timing the winners again
+LARGE_VARIANTS, LARGE_SECONDS = 8, 30  # for each large problem, beyond the budget
 FACTS = ["shared_bytes", "registers", "spills"]
 LOG_SECONDS = 30  # between lines of progress, where there is no terminal to draw a bar on
 
@@ -67,6 +69,7 @@ class SweepSession:
     def sweep(self, problems: Sequence[Problem], folder: RunFolder) -> Report:
         """Search, then time the winners again. Returns what is also written to the folder's result."""
         space, budget = EngineSpace(self._engine, problems, self.target), self._options.budget
+        large = self.large_problems() if self._options.adds_large else []
         folder.begin(space, self._options, self.origin, FACTS)
         earlier, resumed = folder.result(), len(folder.outcomes)
         if earlier and earlier["budget"] == budget and earlier["spent"] >= (1 - RETIMING) * budget:
@@ -84,6 +87,9 @@ class SweepSession:
             return earlier
         fresh = folder.outcomes[resumed:]
         rate = len(fresh) / (sum(each.cost for each in fresh) * len(self._cluster.devices) or math.inf)
+        for batch in _leaders_on(space, [*map(problems.index, large)], folder.outcomes):
+            for found in scheduler.measure([batch], Clock(LARGE_SECONDS, 0, 1)):
+                folder.append(found, clock.spent)
         clock.total = max(budget, clock.spent + RETIMING * budget / 2)
         winners = _retime_winners(scheduler, clock, folder)
         return folder.finish(clock.spent, rows_per_second=round(rate), winners=winners)
@@ -234,11 +240,25 @@ def showing_progress(total: float) -> Iterator[Callable[[float, str], None]]:
         yield show
 
 
+def _winners(outcomes: Sequence[Outcome]) -> dict[int, Outcome]:
+    rejected = {key(each.variant) for each in outcomes if each.status in REJECTING}
+    timed = [each for each in outcomes if each.status == OK and key(each.variant) not in rejected]
+    return {each.problem: each for each in sorted(timed, key=lambda each: each.time or 0, reverse=True)}
+
+
+def _leaders_on(space: EngineSpace, places: Sequence[int], outcomes: Sequence[Outcome]) -> Iterator[Batch]:
+    """The variants that won most often, on problems that the search passes over for their cost."""
+    winners = [each.variant for each in _winners(outcomes).values()] if places else []
+    wins, tried = Counter(map(key, winners)), {(each.problem, key(each.variant)) for each in outcomes}
+    leaders = sorted({key(each): each for each in winners}.values(), key=lambda each: -wins[key(each)])
+    for place in places:
+        own = list(compress(leaders, space.applies(leaders)[place]))[:LARGE_VARIANTS]
+        yield Batch(place, [each for each in own if (place, key(each)) not in tried])
+
+
 def _retime_winners(scheduler: Scheduler, clock: Clock, folder: RunFolder) -> Report:
     """Time each problem's winner again: the least of many noisy times is biased low."""
-    rejected = {key(each.variant) for each in folder.outcomes if each.status in REJECTING}
-    timed = [each for each in folder.outcomes if each.status == OK and key(each.variant) not in rejected]
-    winners = {each.problem: each for each in sorted(timed, key=lambda each: each.time or 0, reverse=True)}
+    winners = _winners(folder.outcomes)
     again: list[Outcome] = []
     for found in scheduler.measure([Batch(each, [winners[each].variant]) for each in sorted(winners)], clock):
         folder.append([each for each in found if each.status in REJECTING], clock.spent)
