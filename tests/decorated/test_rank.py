@@ -11,6 +11,7 @@ import triton.language as tl
 import kernelpick as kp
 from kernelpick.decorated.lookup import FoundKernel
 from kernelpick.decorated.measuring import KernelTrials
+from kernelpick.decorated.resolver import LEADERS
 from kernelpick.heuristics.pick import counted
 from kernelpick.heuristics.pick.rules import PickOptions
 from kernelpick.runtime.timings import Measured
@@ -174,7 +175,11 @@ def test_explain_says_what_limits_each_leader(gemm, shape, limit):
     said = explain(gemm, *matmul(*shape))
     assert (said.source, said.limits[said.winner.id], len(said.limits)) == ("general", limit, 5)
     assert f"(limit: {limit})" in str(said)
-    assert (8 <= said.to_measure <= 11, said.unread, said.to_json()["general"]["arch"]) == (True, [], "sm_90")
+    assert (0 <= said.to_measure - LEADERS <= 3, said.unread, said.to_json()["general"]["arch"]) == (
+        True,
+        [],
+        "sm_90",
+    )
 
 
 def test_a_grid_that_cuda_refuses_comes_last():
@@ -203,7 +208,7 @@ def unreadable(x, y, n, BLOCK: tl.constexpr):
 
 
 def test_more_are_timed_where_the_model_must_guess(gemm):
-    assert 16 <= explain(gemm, *matmul(512, 512, 512), "gfx942").to_measure <= 19
+    assert 0 <= explain(gemm, *matmul(512, 512, 512), "gfx942").to_measure - 2 * LEADERS <= 3
     x = torch.empty(64, device="meta")
     said = explain(copies(unreadable, "n", "BLOCK"), (1,), (x, x, 64))
     assert (said.source, said.to_measure) == ("prior", 32)
@@ -235,12 +240,15 @@ def test_the_next_are_timed_beside_a_lone_leader_that_runs(device, measurements)
     kernel, x = copies(copy, "n", "BLOCK"), torch.rand(16, device=device)
     order = kp.rank(kernel, (1,), (x, x, 16))
     measurements.failing = [
-        *order[1:8],
-        *(each for each in order[8:] if each.metadata["BLOCK"] in (16, 2**14)),
+        *order[1:LEADERS],
+        *(each for each in order[LEADERS:] if each.metadata["BLOCK"] in (16, 2**14)),
     ]
     kernel[(1,)](x, x, 16)
     first, second = measurements
-    assert (first[:8], second) == (order[:8], [order[0], *[each for each in order if each not in first][:8]])
+    assert (first[:LEADERS], second) == (
+        order[:LEADERS],
+        [order[0], *[each for each in order if each not in first][:LEADERS]],
+    )
     assert (
         kp.rank(kernel, (1,), (x, x, 16))[0]
         == [each for each in second if each not in measurements.failing][-1]
@@ -260,7 +268,7 @@ def test_a_first_call_times_the_leaders_once_for_every_size_of_its_key(device, m
 
     (predicted, winner), (known, again) = launch(200), launch(1000)
     (timed,) = measurements
-    assert timed[:8] == predicted[:8]
+    assert timed[:LEADERS] == predicted[:LEADERS]
     assert {32, 1024} <= {each.metadata["BLOCK"] for each in timed}
     assert known[0].metadata == winner == again == {**timed[-1].metadata, "num_stages": 3}
 
@@ -276,7 +284,7 @@ def test_a_fault_that_all_the_leaders_share_is_found(device):
         first_block
     )
     x, y = torch.rand(2**16, device=device), torch.zeros(2**16, device=device)
-    assert all(each.metadata["BLOCK"] <= 512 for each in kp.rank(kernel, (1,), (x, y, 2**16))[:8])
+    assert all(each.metadata["BLOCK"] <= 512 for each in kp.rank(kernel, (1,), (x, y, 2**16))[:LEADERS])
     with pytest.warns(kp.KernelpickWarning, match="rejecting"):
         kernel[(1,)](x, y, 2**16)
     assert torch.equal(x, y)

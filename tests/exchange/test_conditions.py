@@ -7,7 +7,7 @@ import random
 import pytest
 
 import kernelpick as kp
-from kernelpick.exchange.hipdnn.launches import Formulas, _lowered, conditions_of
+from kernelpick.exchange.hipdnn.launches import Formulas, conditions_of, lowered
 from kernelpick.jit.backend import context_of, lower
 from kernelpick.variants.expr import evaluate, parse
 from kernelpick.variants.problem import Layout
@@ -93,7 +93,7 @@ def test_whatever_else_depends_on_the_problem_is_held(tmp_path, changes, admitte
 @pytest.mark.parametrize("text", ["a // 4", "a // -3", "next_pow2(a)", "next_pow2(a / 3) // 2"])
 def test_our_own_operators_are_rewritten_to_the_same_values(text):
     ours = parse(text)
-    theirs = _lowered(ours)
+    theirs = lowered(ours)
     assert "//" not in str(theirs.to_json()) and "next_pow2" not in str(theirs.to_json())
     for a in [None, *range(-9, 70), *(2**bits + step for bits in (20, 31, 40) for step in (-1, 0, 1))]:
         assert evaluate(theirs, {"a": a}) == evaluate(ours, {"a": a})
