@@ -278,6 +278,7 @@ def a_warm_call_runs_no_python_and_leaks_nothing():
         for call in calls * 300:
             call()
         gc.collect()
+        sys._clear_type_cache()  # it keeps the names that torch looks up on a subclass
         counts.append(
             [*map(sys.getrefcount, (x, weight, number, grid, scale, CONFIG)), sys.getallocatedblocks()]
         )
