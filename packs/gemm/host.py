@@ -31,6 +31,7 @@ _MODELS = (
 
 # With a tensor past 2 GiB.
 LARGE_PROBLEMS = [{"m": m, "n": n, "k": 8192, "dtype": "bf16"} for m, n in [(64, 152064), (147456, 128)]]
+LARGE_PROBLEMS += [{**LARGE_PROBLEMS[1], "x.order": (1, 0), "weight.order": (1, 0)}]
 
 
 def inputs(problem: Mapping[str, Any], seed: int, device: torch.device) -> dict[str, torch.Tensor]:
@@ -72,7 +73,7 @@ def problems(seed: int) -> Iterator[dict[str, Any]]:
             "dtype": "fp16" if oddity == "fp16" else "bf16",
             "bias": oddity == "bias",
         }
-        yield problem | ({} if oddity in ("fp16", "bias") else _product(rng, m, n, k))
+        yield problem | ({} if oddity in ("fp16", "bias") else _product(rng, max(m, 2), n, k))
 
 
 def _product(rng: random.Random, tokens: int, n: int, k: int) -> dict[str, Any]:
@@ -84,7 +85,8 @@ def _product(rng: random.Random, tokens: int, n: int, k: int) -> dict[str, Any]:
         {"m": -(-tokens // 8) * 8, "x.order": (1, 0)},
     ]
     # Training seldom has so few tokens.
-    return rng.choices(products, weights=[80, 12, 8, 0] if tokens < 32 else [25, 33, 39, 3])[0]
+    weights = [80, 12, 8, 0] if tokens < 32 else [25, 33, 39, 3 * (n % 8 == k % 8 == 0)]
+    return rng.choices(products, weights)[0]
 
 
 def _log_uniform(rng: random.Random, low: int, high: int) -> int:

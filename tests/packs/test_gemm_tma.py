@@ -9,7 +9,7 @@ from torch.nn import functional
 import kernelpick as kp
 from kernelpick.jit.backend import lower
 from kernelpick.jit.device import device_of
-from kernelpick.runtime.compiling import load_program
+from kernelpick.runtime.compiling import compile_program, default_compiler, load_program
 
 GEMM = kp.engine("gemm")
 PACKS = ("gemm_tma", "gemm_persistent")
@@ -82,6 +82,27 @@ def operands(normal, m, n, k, transposed):
 )
 def test_transposed_operands(normal, wanted, m, n, k, transposed):
     check(wanted, *operands(normal, m, n, k, transposed), normal(n))
+
+
+@pytest.mark.gpu
+def test_every_shortlisted_variant_reads_transposed_operands(normal):
+    """The interpreter cannot show how the compiler lays a transposed block out in shared memory."""
+    x, weight = operands(normal, 328, 264, 2053, "xw")
+    device, problem = device_of(x.device), GEMM._problem((x, weight), {})[0]
+    (model,) = GEMM._resolver(device.target).models.values()
+    variants = [
+        each for each in model.variants if not each.metadata["tail"] and each.template.name != "padded"
+    ]
+    programs = [lower(GEMM._spec, each, problem, device.target) for each in variants]
+    with default_compiler().pool() as pool:
+        list(pool.map(compile_program, programs))
+    exact = functional.linear(x.float(), weight.float())
+    allowed = 2 * (functional.linear(x, weight) - exact).abs().max()
+    errors = {
+        each.variant: (load_program(GEMM._spec, each, device)(x, weight) - exact).abs().max()
+        for each in programs
+    }
+    assert not [variant for variant, error in errors.items() if not error <= allowed]
 
 
 def test_a_weight_gradient_may_have_any_number_of_tokens(normal):
