@@ -12,6 +12,7 @@ import torch
 
 import kernelpick as kp
 from kernelpick.bundling.gather import Call, varied
+from kernelpick.decorated.resolver import LEADERS
 from kernelpick.heuristics.general.model import save_general
 from kernelpick.heuristics.pick.selector import PickOptions
 from kernelpick.jit import triton_backend
@@ -276,7 +277,7 @@ def test_a_server_takes_its_leaders_from_the_bundles_general_model(
         return runpy.run_path(str(file), run_name="wide")["fill"]
 
     def leaders():
-        return [each.metadata for each in kp.rank(fresh(), grid, args, target="h100")[:8]]
+        return [each.metadata for each in kp.rank(fresh(), grid, args, target="h100")[:LEADERS]]
 
     (file := tmp_path / "wide.py").write_text(WIDE)
     args = torch.zeros(4096, device=device), 4096
@@ -289,7 +290,7 @@ def test_a_server_takes_its_leaders_from_the_bundles_general_model(
         recording.setenv("KERNELPICK_MODE", "predict")
         fresh()[grid](*args)
     words = [f"{file}:fill", "--calls", tmp_path / "calls", "--target", "h100", "-o", tmp_path / "bundle"]
-    assert cli("bundle", *words, "--json").json["binaries"] == 8
+    assert cli("bundle", *words, "--json").json["binaries"] == LEADERS
     assert "by the general model" in cli("cache", "list", tmp_path / "bundle").out
     general_path("sm_90").unlink()
     serve(tmp_path / "bundle")
