@@ -66,10 +66,12 @@ class SweepSession:
         self.trusted = device["name"] != INTERPRETER or options.force
         self.rejecter = Rejecter(engine, self.target, self.origin, self._checked, trusted=self.trusted)
 
-    def sweep(self, problems: Sequence[Problem], folder: RunFolder) -> Report:
-        """Search, then time the winners again. Returns what is also written to the folder's result."""
+    def sweep(self, problems: Sequence[Problem], folder: RunFolder, large: Sequence[int] = ()) -> Report:
+        """Search, then time the winners again. Returns what is also written to the folder's result.
+
+        `large` are the places of the problems that must be timed, whatever they cost.
+        """
         space, budget = EngineSpace(self._engine, problems, self.target), self._options.budget
-        large = self.large_problems() if self._options.adds_large else []
         folder.begin(space, self._options, self.origin, FACTS)
         earlier, resumed = folder.result(), len(folder.outcomes)
         if earlier and earlier["budget"] == budget and earlier["spent"] >= (1 - RETIMING) * budget:
@@ -87,7 +89,7 @@ class SweepSession:
             return earlier
         fresh = folder.outcomes[resumed:]
         rate = len(fresh) / (sum(each.cost for each in fresh) * len(self._cluster.devices) or math.inf)
-        for batch in _leaders_on(space, [*map(problems.index, large)], folder.outcomes):
+        for batch in _leaders_on(space, large, folder.outcomes):
             for found in scheduler.measure([batch], Clock(LARGE_SECONDS, 0, 1)):
                 folder.append(found, clock.spent)
         clock.total = max(budget, clock.spent + RETIMING * budget / 2)
@@ -148,8 +150,9 @@ def sweep_engine(engine: EngineSpec, problems: Sequence[Problem], out: Path, opt
     with RunFolder(out).held() as folder:
         with open_session(engine, options) as session:
             large = session.large_problems() if options.adds_large else []
-            problems = [*problems, *(each for each in large if each not in problems)]
-            result = session.sweep(problems, folder)
+            added = set(map(str, large))
+            problems = [*(each for each in problems if str(each) not in added), *large]
+            result = session.sweep(problems, folder, range(len(problems) - len(large), len(problems)))
             session.rejecter.finish(problems, folder.outcomes)
         if not result["statuses"].get(OK):
             reason = next((each.reason for each in folder.outcomes if each.reason), None)
