@@ -18,7 +18,14 @@ import msgpack
 
 from kernelpick.cache import Bundle, Cache
 from kernelpick.forks import Lock
-from kernelpick.jit.backend import Binary, CompileError, MissingBinaryError, Request, backend
+from kernelpick.jit.backend import (
+    Binary,
+    CompileError,
+    MissingBinaryError,
+    Request,
+    backend,
+    compiler_versions,
+)
 from kernelpick.jit.parallel import RETRY_SECONDS, Task, usable_cores
 from kernelpick.jit.worker import LLVM_ERROR, Worker, WorkerError
 from kernelpick.variants.errors import InputError, warn_once
@@ -69,6 +76,8 @@ class Compiler:
             result, cached = self._fetch(request)
             self._known[request] = result
         if isinstance(result, str):
+            if target.arch == "gfx1250" and (compiler_versions()["triton"] or "").startswith("3.6."):
+                result += "; gfx1250 needs Triton 3.7 or later"
             raise CompileError(f"{request.source.entry} did not compile for {target.arch}: {result}")
         for needed, limit, what in [
             (result.shared_bytes, target.lds_size, "bytes of shared memory"),

@@ -161,6 +161,10 @@ def test_the_heuristic_is_bound_as_hipdnn_asks_and_picks_as_the_model_does(cli, 
         assert (pick["block"], pick["hint"]) == best
 
 
+def test_with_a_problem_given_a_broken_host_module_does_not_matter(export):
+    assert export("-p", "n=4096", host="import absent").json["heuristic"]["distilled_from"] == "prior"
+
+
 def test_one_variant_needs_no_heuristic(export, tmp_path):
     assert export("-p", "n=128", ukd=ONE).json["heuristic"] is None
     assert "sort_kernel_catalog" not in read(tmp_path / "out", "ued")[0]

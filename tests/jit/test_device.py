@@ -6,6 +6,7 @@ import pytest
 
 import kernelpick as kp
 from kernelpick.heuristics.pick.selector import PickOptions
+from kernelpick.jit import compiler
 from kernelpick.jit.device import live_target
 from kernelpick.jit.timing import ballast_bytes
 from kernelpick.variants.errors import KernelpickWarning
@@ -94,6 +95,14 @@ def test_an_unknown_arch_gets_a_pick_that_compiles_and_one_warning():
     assert message.startswith("gfx1102 is not a known arch; using the rates of gfx1100")
     assert not build.passed_over
     assert b"gfx1102" in build.binaries[0].binary.code
+
+
+def test_a_failure_on_gfx1250_names_the_triton_that_it_needs(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiler.Compiler, "_fetch", lambda *_: ("LLD failed", False))
+    monkeypatch.setattr(compiler, "compiler_versions", lambda: {"triton": "3.6.0"})
+    engine = kp.engine(write_toy(tmp_path / "toy"))
+    with pytest.raises(kp.KernelpickError, match=r"LLD failed; gfx1250 needs Triton 3\.7"):
+        engine._case(engine._spec.signature.problem({"n": 64}), find_target("gfx1250"), PickOptions()).build()
 
 
 def test_an_unknown_arch_names_its_fallback():

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
@@ -180,7 +180,9 @@ def export(
             raise KernelpickError(f"no variant of {spec.name} could be exported; {cause}")
         conditions = [(each.variant, [*each.conditions.values()]) for each in kernels]
         model = next(iter(opened._resolver(chosen).models.values()), None)
-        others = [] if recorded else [*neighbours(read), *_samples(spec, PROBLEMS)]
+        others = [] if recorded else [*neighbours(read)]
+        with suppress(InputError, ImportError):  # with problems given, an export needs no host module
+            others += [] if recorded else _samples(spec, PROBLEMS)
         heuristic = distil(spec, chosen, conditions, [*read, *others], recorded or model)
         ukds = Export(spec, chosen, kernels, staged).write(heuristic)
     for reason in reasons[:_FAILURES_SHOWN]:
