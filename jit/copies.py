@@ -40,7 +40,7 @@ def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
     if isinstance(value, tuple | list):
         items = [map_tensors(change, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if _wraps_tensor(value):
+    if wraps_tensor(value):
         wrapper = copy.copy(value)
         vars(wrapper).update(map_tensors(change, vars(value)))
         return wrapper
@@ -64,6 +64,8 @@ def storages_of(arguments: Any, device: torch.device) -> dict[int, torch.Untyped
     for _, tensor in named_tensors(arguments):
         if tensor.device != device or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             raise NotCopyableError(f"an argument is a {type(tensor).__name__} on {tensor.device}")
+        if tensor.layout is not torch.strided:
+            raise NotCopyableError("an argument is sparse")
         storage = tensor.untyped_storage()
         known = storages.get(storage.data_ptr(), storage)
         storages[storage.data_ptr()] = max(storage, known, key=torch.UntypedStorage.nbytes)
@@ -80,14 +82,14 @@ def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tenso
     elif isinstance(value, tuple | list):
         for place, item in enumerate(value):
             yield from named_tensors(item, f"{name or 'arguments'}[{place}]")
-    elif _wraps_tensor(value):
+    elif wraps_tensor(value):
         for item in vars(value).values():
             yield from named_tensors(item, name)
     elif hasattr(value, "data_ptr") or hasattr(value, "base"):
         raise NotCopyableError(f"an argument is a {type(value).__name__}")
 
 
-def _wraps_tensor(value: Any) -> bool:
+def wraps_tensor(value: Any) -> bool:
     """Whether it is a tensor descriptor, or the result of `triton.reinterpret`."""
     base = getattr(value, "base", None)
     return hasattr(value, "__dict__") and (isinstance(base, torch.Tensor) or hasattr(base, "base"))

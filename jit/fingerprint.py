@@ -43,13 +43,16 @@ class _Walk(NamedTuple):
 
 
 def fingerprint(kernel: Any, frontend: Frontend | None = None) -> str:
-    lines = _describe(kernel, _Walk({}, frontend or Frontend()))
-    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+    return hashlib.sha256("\n".join(describe(kernel, frontend)).encode()).hexdigest()
 
 
 def draws_random(kernel: Any, frontend: Frontend | None = None) -> bool:
     """Whether a Triton kernel or one of its helpers uses `tl.rand` or its relatives."""
-    return any(map(_RANDOM.search, _describe(kernel, _Walk({}, frontend or Frontend()))))
+    return any(map(_RANDOM.search, describe(kernel, frontend)))
+
+
+def describe(kernel: Any, frontend: Frontend | None = None) -> Iterator[str]:
+    return _describe(kernel, _Walk({}, frontend or Frontend()))
 
 
 def _describe(value: Any, walk: _Walk) -> Iterator[str]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kernelpick.jit.copies import map_tensors, tensors_in
+from kernelpick.jit.host_state import storage_id
 from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE
 
 META, CPU = torch.device("meta"), torch.device("cpu")
@@ -33,6 +34,7 @@ _ANSWERS: dict[Any, Callable[[Tensor], Any]] = {
     Tensor.is_cuda.__get__: lambda _: True,  # type: ignore[attr-defined]
     Tensor.device.__get__: lambda _: META,
 }
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _FACTS = {Tensor.stride, Tensor.size, Tensor.shape.__get__, Tensor.dtype.__get__}  # type: ignore[attr-defined]
 
 
@@ -40,7 +42,7 @@ class OnMeta(TorchFunctionMode):
     """Whatever is meant for a device is done on `meta`.
 
     With `guesses`, integers and scalars have values, which are computed on the CPU. Those that the caller
-    or a kernel would supply are zeros.
+    or a kernel would supply are zeros. A tensor from outside, such as a global, gets a stand-in too.
     """
 
     failed = False  # an operation of torch's raised, perhaps for want of values
@@ -48,6 +50,21 @@ class OnMeta(TorchFunctionMode):
     def __init__(self, guesses: bool) -> None:
         super().__init__()
         self._guesses = guesses
+        self._own = set[int | None]()  # the storages of the stand-ins, and of what was made from them
+        self.outside: dict[int, tuple[Tensor, Tensor]] = {}  # each with its stand-in, by id
+        self.custom: list[Tensor] = []  # given to an operator of a library's own, which may write unseen
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """For any tensor that host code uses. One on the CPU keeps its values, which may be lengths."""
+        with torch._C.DisableTorchFunction():
+            if storage_id(tensor) in self._own:
+                return tensor
+            if id(tensor) not in self.outside:
+                with torch.enable_grad():
+                    made = tensor.clone() if tensor.is_cpu else self.like(tensor)
+                self._own.add(storage_id(made))
+                self.outside[id(tensor)] = tensor, made
+            return self.outside[id(tensor)][1]
 
     def like(self, tensor: Tensor) -> Tensor:
         """A stand-in with the same layout and alignment, and a storage on the same side of 2 GiB."""
@@ -55,10 +72,13 @@ class OnMeta(TorchFunctionMode):
         offset = int(tensor.data_ptr() % POINTER_ALIGNMENT != 0) if not _is_bare(tensor) else 0
         span = offset + 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))
         if self._has_values(tensor.dtype, span):
-            return torch.zeros(span, dtype=tensor.dtype, device=CPU).as_strided(shape, strides, offset)
+            self._own.add(storage_id(zeros := torch.zeros(span, dtype=tensor.dtype, device=CPU)))
+            return zeros.as_strided(shape, strides, offset)
         if _storage_bytes(tensor) >= SMALL_STORAGE:
             span = max(span, SMALL_STORAGE // tensor.element_size())
-        return _sealed(torch.empty(span, dtype=tensor.dtype, device=META).as_strided(shape, strides, offset))
+        whole = torch.empty(span, dtype=tensor.dtype, device=META, requires_grad=tensor.requires_grad)
+        self._own.add(storage_id(whole := whole.clone()))  # a leaf could not be written
+        return _sealed(whole.as_strided(shape, strides, offset))
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -67,13 +87,18 @@ class OnMeta(TorchFunctionMode):
             return func(*args, **kwargs or {})
         if func in _ANSWERS:
             return _ANSWERS[func](*args)
+        args, kwargs = map_tensors(self.stand_in, (args, kwargs or {}))
+        func, args = (Tensor.to, (args[0], META)) if func is Tensor.cuda else (func, args)
+        func = Tensor.detach if func == _DATA else func  # so that a write through it counts
+        if str(getattr(func, "__module__", "")).startswith("torch._ops.") and "aten" not in func.__module__:
+            self.custom += tensors_in([args, kwargs])
         try:
-            return self._run(
-                *((Tensor.to, (args[0], META), {}) if func is Tensor.cuda else (func, args, kwargs or {}))
-            )
+            result = self._run(func, args, {name: kwargs[name] for name in kwargs if name != "generator"})
         except Exception:
             self.failed = True
             raise
+        self._own.update(map(storage_id, tensors_in(result)))
+        return result
 
     def _run(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         def on(device: torch.device, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

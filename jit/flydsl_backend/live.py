@@ -76,13 +76,17 @@ class LiveFunction:
         index: int | None = self._device().handle.index
         return index
 
-    def plain(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def plain(
+        self, args: Sequence[Any], kwargs: dict[str, Any], *, any_stream: bool = False
+    ) -> tuple[list[Any], dict[str, Any]]:
         """A call's arguments without its stream, and with Python's numbers for FlyDSL's."""
         args = list(args)
         for place, name in reversed(self._streams):
             stream = args.pop(place) if place < len(args) else kwargs.pop(name, None)
             inner = stream.value if isinstance(stream, fx.Stream) else stream
-            if stream is not None and (getattr(inner, "cuda_stream", inner) or 0) != self._device().stream():
+            if any_stream or stream is None:
+                continue
+            if (getattr(inner, "cuda_stream", inner) or 0) != self._device().stream():
                 raise InputError(
                     f"{self.function.__name__} runs on torch's current stream, and {name} is another; "
                     "leave it out, and call it under `with torch.cuda.stream(...)`"

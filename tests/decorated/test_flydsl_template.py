@@ -36,10 +36,11 @@ SOURCE = "import kernelpick as kp\n" + (
 )
 # Its top level is not guarded, so a worker that imported it would run it again.
 SCRIPT = f"""
-import json, os, sys, time, types
+import hashlib, json, os, sys, time, types
 import torch
 from hip_stand_in import STREAM
 from hip_stand_in.device import launches
+from kernelpick.heuristics.pick.rules import PickOptions
 from kernelpick.jit.compiler import Compiler
 
 helpers = sys.modules["helpers"] = types.ModuleType("helpers")
@@ -61,6 +62,12 @@ def note(name, call):
         seen[name] = launches.copy()
 
 
+@kp.template(key=[], enum={{"BLOCK": [64]}})
+def both(x, out, *, BLOCK):
+    scale.fn.fn._jit(x, out, 1000, 2.0, BLOCK, fx.Stream(STREAM))
+    scale(out, out, 1000, 2.0)
+
+
 variants = {{each.metadata["BLOCK"]: each for each in scale.fn._runner.space.spec.expand({{}})}}
 """
 FIRST = """
@@ -68,6 +75,10 @@ note("measured", lambda: scale(x, out, 1000, 2.0))
 note("warm", lambda: scale(x[:900], out, 1000, 3.0))
 seen["best"] = scale.best_config.kwargs
 note("stream", lambda: scale(x, out, fx.Int32(1000), factor=2.0, stream=fx.Stream(STREAM)))
+note("function", lambda: both(x, out))
+note("warm function", lambda: both(x, out))
+case = both._runner.case(both._runner.call((x, out), {}, None), both._runner._device().target, PickOptions())
+seen["built"] = [hashlib.sha256(each.binary.code).hexdigest() for each in case.build().binaries]
 note("pinned", lambda: scale.using(variants[64].id)(x, out, 1000, 2.0))
 note("bad pin", lambda: scale.using(variants[32])(x, out, 1000, 2.0))
 note("large pin", lambda: scale.using(variants[2048])(x, out, 1000, 2.0))
@@ -138,6 +149,12 @@ def test_it_measures_on_copies_and_launches_the_winner_once(seen):
     assert seen["stream"] == [launch]
     shorter = [x, struct.pack("<i", 900).hex(), out, n, n, struct.pack("<f", 3).hex()]
     assert seen["warm"] == [launch | {"args": shorter}]
+
+
+def test_a_function_launches_the_binaries_that_are_built_for_it(seen):
+    assert [each["block"][0] for each in seen["function"]] == [64, 128]
+    assert seen["function"] == seen["warm function"]
+    assert [each["code"] for each in seen["function"]] == seen["built"]
 
 
 def test_another_process_neither_measures_nor_compiles(seen):

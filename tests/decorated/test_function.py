@@ -8,7 +8,6 @@ import logging
 import pickle
 import re
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +18,8 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import kernelpick as kp
+from kernelpick.bundling.gather import Sources, gather
+from kernelpick.heuristics.pick.rules import PickOptions
 from kernelpick.jit.device import current_device
 from kernelpick.jit.triton_backend.counting.functions import LaunchCounter
 from kernelpick.jit.triton_backend.dry_run import GUESSED, dry_runs
@@ -104,6 +105,30 @@ def test_a_vllm_table_picks_by_the_nearest_number_of_tokens(load, cli, caplog):
         assert (
             json.loads(table.read_text())[nearest].items() <= example.experts.best_config.all_kwargs().items()
         )
+
+
+@pytest.mark.parametrize(
+    ("file", "keys", "renames"),
+    [
+        ("N=8,K=4,device_name=NVIDIA_H100_80GB_HBM3,dtype=fp8_w8a8,block_shape=[128, 128]", ("1", "99"), ""),
+        ("gfx942-GEMM-A16W16-N=8-K=4", ("M_LEQ_16", "any"), ",kpack="),
+    ],
+    ids=["sglang", "aiter"],
+)
+def test_other_tables_attach_too(load, cli, tmp_path, file, keys, renames):
+    rows = [{"BLOCK": 16, "cache_modifier": None, "kpack": 2}, {"BLOCK": 64, "cache_modifier": ".cg"}]
+    rows = rows if renames else [{name: row[name] for name in ("BLOCK", "cache_modifier")} for row in rows]
+    (table := tmp_path / f"{file}.json").write_text(json.dumps(dict(zip(keys, rows, strict=True))))
+    options = ["import", table, "--rename", f"M=x_0,N=w_0,K=w_1{renames}"]
+    (family,) = cli(*options, "--json").json["families"]
+    (tmp_path / "tabled.py").write_text(
+        f"import kernelpick as kp\n@kp.template(key=[], grid_variants={family['grid_variants']})\n"
+        "def linear(x, w, **config): return x @ w.T"
+    )
+    assert cli(*options, "--install", f"{tmp_path}/tabled.py:linear").code == 0
+    linear, target = load(tmp_path, "tabled").linear, family["target"]["arch"]
+    picks = [linear.pick(meta(m, 4), meta(8, 4), target=target).metadata["BLOCK"] for m in (9, 70)]
+    assert picks == [16, 64]
 
 
 @pytest.mark.gpu
@@ -276,6 +301,35 @@ def test_a_dry_run_stands_in_for_the_device_and_skips_other_autotuners():
     assert triton.runtime.JITFunction.run is usual
 
 
+inner_kernel = kp.autotune([triton.Config({"BLOCK": n}) for n in (16, 32)], [])(add)
+tritons_kernel = triton.autotune([triton.Config({"BLOCK": n}) for n in (64, 128)], [])(add)
+
+
+@kp.template(key=[], enum={"BLOCK": [8, 256, 512]}, constraints=["BLOCK >= x_0"])
+def inner_function(x, *, BLOCK):
+    assert x.shape[0] <= BLOCK
+    return launch(x, x, torch.empty_like(x), BLOCK)
+
+
+@kp.template(key=[], enum={"COPIES": [1, 2]})
+def nesting(x, *, COPIES):
+    out = inner_function(x.repeat(COPIES))
+    inner_kernel[(1,)](out, out, out, 9)
+    tritons_kernel[(1,)](x, x, torch.empty_like(x), 9)
+    return out[:9]
+
+
+def test_a_bundle_has_what_the_kernels_that_it_calls_may_choose(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELPICK_RECORD", str(tmp_path))
+    monkeypatch.setitem(vars(tritons_kernel), "do_bench", lambda launch, quantiles: [1, 1, 1])
+    assert nesting(torch.ones(9, device=device)).tolist() == [4] * 9
+    sources = Sources([], [], [], [tmp_path])
+    (part,) = gather([f"{__file__}:nesting"], sources, [find_target("gfx942")], [PickOptions()])
+    assert {json.loads(each.spec)["constants"][0][1] for each in part.requests} == {16, 32, 64, 128, 256, 512}
+    part.describe(engines := [], {}), part.describe_inner(engines, {})
+    assert {each["name"].rpartition(":")[2] for each in engines} == {"nesting", "inner_function", "add"}
+
+
 def test_host_code_that_reads_integers_is_read_with_zeros(load):
     align = load(ROOT / "examples", "grouped_experts").align
 
@@ -304,8 +358,15 @@ def kernel(x, BLOCK: tl.constexpr): tl.store(x + tl.arange(0, BLOCK) % 16, helpe
 
 KERNELS = {"only": kernel}
 
+class Ops:
+    calls = 0
+    def __init__(self): self.again = self.launch
+    def launch(self, x, block): KERNELS["only"][(1,)](x, block); Ops.calls += 1
+
+OPS = Ops()
+
 @kp.template(key=[], enum={"BLOCK": [16, 32]})
-def inner(x, *, BLOCK): KERNELS["only"][(1,)](x, BLOCK)
+def inner(x, *, BLOCK): OPS.launch(x, BLOCK)
 
 @kp.template(key=[], enum={"STEP": [1, 2]})
 def outer(x, *, STEP):
@@ -429,6 +490,8 @@ def test_a_parameter_counts_as_written_unless_it_is_only_loaded():
             {"grid_variants": [{"A": 1}, {}]},
             "have no A; give the parameter a default",
         ),
+        (lambda x, *, BLOCK: (yield x), {}, "is a generator"),
+        (staticmethod(lambda x, *, BLOCK: x), {}, "right on a plain function"),
         (lambda x, *, BLOCK: x, {"key": ["M"]}, "the key names 'M'"),
         (lambda x, *, BLOCK: x, {"constraints": ["BLOCK < y_0"]}, "y_0"),
     ],
@@ -439,17 +502,11 @@ def test_a_bad_template_is_refused(function, options, words):
 
 
 def test_a_bad_call_is_refused(device):
-    @dataclass
-    class State:
-        total: torch.Tensor
-
     function, x = blocks(lambda x, *, BLOCK: None), torch.ones(4, device=device)
     with pytest.raises(kp.InputError, match="is given BLOCK, which its variants choose"):
         function(x, BLOCK=16)
     with pytest.raises(TypeError, match="too many positional arguments"):
         function(x, 16)
-    with pytest.raises(kp.InputError, match="x is a State that holds tensors"):
-        function(State(x))
 
 
 def test_a_variant_that_raises_is_named_and_the_callers_own_fault_is_left_as_it_is(device):

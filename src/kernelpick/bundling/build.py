@@ -17,7 +17,7 @@ from kernelpick.jit.backend import CompileError, Request, compiler_versions
 from kernelpick.jit.compiler import Compiler, cache_key, provenance
 from kernelpick.runtime import stores
 from kernelpick.runtime.models import find_general
-from kernelpick.runtime.resolver import Case
+from kernelpick.runtime.resolver import Case, Resolver
 from kernelpick.runtime.stores import SCORER
 from kernelpick.variants.errors import NoVariantError, warn
 from kernelpick.variants.target import Target
@@ -37,6 +37,7 @@ class RequiredBinaries:
         self.failed: dict[Request, str] = {}  # `build` fills it
         self.refused: list[str] = []  # the calls that no variant admits
         self._resolvers = list(dict.fromkeys(case.resolver for case in cases))
+        self._inner: dict[Resolver, None] = {}
         self._needs = [(case, self._resolve(case)) for case in cases]
 
     def replace_failed(self) -> None:
@@ -47,13 +48,24 @@ class RequiredBinaries:
 
     def describe(self, engines: list[dict[str, Any]], contents: dict[str, bytes]) -> None:
         """Add the manifest's entry, which `stores.bundled` reads, and the model and winner files."""
-        if not self._resolvers:
-            return
-        spec, code = self._resolvers[0].spec, self._resolvers[0].code
+        if self._resolvers:
+            self._describe(self._resolvers, engines, contents)
+
+    def describe_inner(self, engines: list[dict[str, Any]], contents: dict[str, bytes]) -> None:
+        """The same for the kernels that a function calls, unless they have an entry."""
+        for each in self._inner:
+            known = ((part["id"], part["code"], part["target"]) for part in engines)
+            if (str(each.spec.id), each.code, asdict(self.target)) not in known:
+                self._describe([each], engines, contents)
+
+    def _describe(
+        self, resolvers: Sequence[Resolver], engines: list[dict[str, Any]], contents: dict[str, bytes]
+    ) -> None:
+        spec, code = resolvers[0].spec, resolvers[0].code
         home = "/".join(["models", re.sub(r"\W", "-", spec.name), self.target.arch])
-        paths = dict.fromkeys(path for each in self._resolvers for path in each.models)
+        paths = dict.fromkeys(path for each in resolvers for path in each.models)
         models = {f"{home}.{number}": current(path) for number, path in enumerate(paths)}
-        tables = dict.fromkeys(table.encode() for each in self._resolvers for table in each.winners.tables)
+        tables = dict.fromkeys(table.encode() for each in resolvers for table in each.winners.tables)
         winners = {f"{home}.winners.{number}.json": text.encode() for number, text in enumerate(tables)}
         kinds = sorted({kind for pack in spec.packs for kind in backends_of(pack)})
         part: dict[str, Any] = {
@@ -64,13 +76,11 @@ class RequiredBinaries:
             "compilers": {kind: compiler_versions()[kind] for kind in kinds},
             "models": [*models],
             "winners": [*winners],
-            "rejected": [dict(row) for row in self._resolvers[0].rejected_rows],
+            "rejected": [dict(row) for row in resolvers[0].rejected_rows],
             "instead": [pack.name for pack in spec.packs if pack.instead],
         }
         files = {f"{name}/{file.name}": file for name, path in models.items() for file in path.iterdir()}
-        if (code and "triton" in kinds) or (
-            settings.mode() == "measure" and self._resolvers[0].counts_leaders
-        ):
+        if (code and "triton" in kinds) or (settings.mode() == "measure" and resolvers[0].counts_leaders):
             part["general"] = name = f"models/general/{self.target.arch}.json"
             files[name] = find_general(self.target.arch)[0]
         engines.append(part)
@@ -84,10 +94,15 @@ class RequiredBinaries:
         def add(variant: Variant, _: object = None) -> None:
             needed = [step.request for step in resolver.lower(variant, problem).steps]
             self.requests.update(dict.fromkeys(needed))
-            self.variants[variant] = None
+            if resolver not in self._inner:
+                self.variants[variant] = None
             for request in self.failed.keys() & needed:
                 raise CompileError(self.failed[request])
             usable.update(needed)
+            for inner in resolver.inner_cases(variant, problem):
+                self._inner[inner.resolver] = None
+                with suppress(CompileError):  # the failure is stored, and a server gives way
+                    usable.update(self._resolve(inner))
 
         try:
             decision = resolver.resolve(problem, options)
@@ -153,6 +168,8 @@ def _write(parts: Sequence[RequiredBinaries], entries: dict[str, bytes], folder:
     engines, files = list[Any](), _scorer()
     for part in parts:
         part.describe(engines, files)
+    for part in parts:
+        part.describe_inner(engines, files)
     kernels = {repr(each): each for part in parts for each in map(provenance, part.requests)}
     about = {"kernelpick": __version__, "engines": engines, "kernels": [*kernels.values()]}
     write_bundle(folder, about, entries, files, force=force)

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, update_wrapper
+from types import MethodType
 from typing import Any, cast
 from uuid import UUID
 from weakref import WeakValueDictionary
@@ -23,7 +24,7 @@ from kernelpick.decorated.space import OPTIONS, Space, check_fields
 from kernelpick.heuristics.pick.rules import PickOptions
 from kernelpick.jit.copies import tensors_in
 from kernelpick.jit.device import current_device
-from kernelpick.jit.triton_backend.dry_run import is_dry_running
+from kernelpick.jit.triton_backend.dry_run import skip, this_thread
 from kernelpick.jit.triton_backend.live import Autotuner
 from kernelpick.runtime.engine import target_of
 from kernelpick.variants.errors import InputError, suggest
@@ -122,8 +123,11 @@ class HostKernel:
         return partial(self._launch, self.fn.using(variant))
 
     def _launch(self, runner: Runner, /, *args: Any, **kwargs: Any) -> None:
-        args, kwargs = self.fn.fn.plain(args, kwargs)
-        runner.on_grid(None, *args, **kwargs)
+        args, kwargs = self.fn.fn.plain(args, kwargs, any_stream=bool(this_thread.listed))
+        if this_thread.listed:
+            skip(runner, runner.live.function, args, kwargs, None)
+        else:
+            runner.on_grid(None, *args, **kwargs)
 
 
 class Function:
@@ -164,6 +168,13 @@ class Function:
         found: Function = pinned[variant]
         return found
 
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        if (function := self._runner.function).function.__qualname__ == f"{owner.__qualname__}.{name}":
+            function.owner = owner
+
     def __reduce__(self) -> str:
         """It is copied and pickled by its name, as a function is."""
         return str(self._runner.function.function.__qualname__)
@@ -177,8 +188,8 @@ class Function:
         except TypeError as error:
             raise TypeError(f"{space.spec.name}{self.__signature__}: {error}") from None
         arguments = runner.function.values(args, kwargs)
-        if is_dry_running():  # of another function, whose launches these will do for
-            return runner.function.body(**arguments, **space.choice(space.spec.expand({})[0]).kwargs)
+        if this_thread.listed:
+            return runner.within_dry_run(arguments)
         if any(map(is_fake, tensors_in(arguments))):
             from kernelpick.decorated.function_operator import call_as_operator  # it imports SymPy
 
@@ -320,5 +331,6 @@ def _live(fn: Any) -> Live:
         return live_of(fn)
     except TypeError as error:
         raise InputError(
-            f"put kernelpick's decorator above @triton.jit, @gluon.jit or @flyc.jit: {error}"
+            f"put kernelpick's decorator above @triton.jit, @gluon.jit or @flyc.jit, or right on a "
+            f"plain function: {error}"
         ) from None

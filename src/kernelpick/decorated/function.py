@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cached_property, partial
 from inspect import Parameter
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -14,10 +14,12 @@ from kernelpick.decorated.call import MOST_DIMS, plain
 from kernelpick.jit.backend import interpreting
 from kernelpick.jit.device import current_device
 from kernelpick.jit.fingerprint import Frontend, draws_random, fingerprint
-from kernelpick.jit.imports import COMPILERS
+from kernelpick.jit.host_state import Globals, is_object
+from kernelpick.jit.imports import COMPILERS, LIBRARIES
 from kernelpick.jit.triton_backend.counting.functions import LaunchCounter
-from kernelpick.jit.triton_backend.dry_run import DryRun, dry_runs
+from kernelpick.jit.triton_backend.dry_run import DryRun, dry_runs, this_thread
 from kernelpick.jit.triton_backend.user_kernels import layers
+from kernelpick.runtime.compiling import default_compiler
 from kernelpick.variants.counts import Launched, UnreadableError
 from kernelpick.variants.dtypes import DTYPES
 from kernelpick.variants.errors import InputError, suggest
@@ -28,18 +30,22 @@ class PlainFunction:
     """Its fields are passed by keyword, and so is every argument of a call that is being decided."""
 
     star = None
+    owner: type | None = None  # the class, if it is a method
 
     def __init__(self, function: Any, fields: Collection[str], partial_fields: Collection[str]) -> None:
         """Some variants have no value for the `partial_fields`."""
         self.wrapped: Any = self
         self.interpreted = interpreting()
-        self.body, self.function = (
-            function,
-            inspect.unwrap(function),
-        )  # with any other decorators, and without
-        self.fn = self.function
+        self.body = function  # with any other decorators
+        self.function = self.fn = inspect.unwrap(function)
         self._frontend = Frontend(read=partial(_definitions, str(function.__module__).partition(".")[0]))
         name, params = function.__name__, dict(inspect.signature(function).parameters)
+        if self.fn.__code__.co_flags & (
+            inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+        ):
+            raise InputError(
+                f"{name} is a generator or is async, so a call launches nothing that could be timed"
+            )
         takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in params.values())
         params = {name: each for name, each in params.items() if each.kind is not Parameter.VAR_KEYWORD}
         for field in (each for each in fields if each not in params and not takes_any):
@@ -63,11 +69,19 @@ class PlainFunction:
 
     @cached_property
     def code(self) -> str:
-        return fingerprint(self.body, self._frontend)
+        return fingerprint(self._source, self._frontend)
 
     @cached_property
     def draws_random(self) -> bool:
-        return draws_random(self.body, self._frontend)
+        return draws_random(self._source, self._frontend)
+
+    @cached_property
+    def globals(self) -> Globals:
+        return Globals(self._source, self._frontend)
+
+    @property
+    def _source(self) -> Any:
+        return (self.body, self._frontend.read(self.owner)) if self.owner else self.body
 
     def device_index(self) -> int | None:
         """Raises RuntimeError if there is no device, as Triton does."""
@@ -80,9 +94,15 @@ class PlainFunction:
         """A call's arguments by name, with the defaults."""
         return {**self.defaults, **dict(zip(self.names, args, strict=False)), **kwargs}
 
-    def dry_run(self, arguments: Mapping[str, Any], target: Target) -> DryRun:
-        """`arguments` include a config. Raises UnreadableError."""
-        return dry_runs(self.body, arguments, [{}], target)[0]
+    def dry_runs(
+        self,
+        arguments: Mapping[str, Any],
+        configs: Sequence[Mapping[str, Any]],
+        target: Target,
+        grad: bool = False,
+    ) -> list[DryRun]:
+        """One for each config. Raises UnreadableError."""
+        return dry_runs(self.body, arguments, configs, target, grad=grad, used=self.globals)
 
     def group_counter(
         self, configs: Sequence[Mapping[str, Any]], target: Target
@@ -96,7 +116,7 @@ class PlainFunction:
             # One decision asks several times.
             if (found := latest.get(key := repr(_described([*arguments.values()], True)))) is None:
                 try:
-                    found = counter(dry_runs(self.body, arguments, configs, target))
+                    found = counter(self.dry_runs(arguments, configs, target))
                 except UnreadableError as error:
                     found = str(error)
                 latest = {key: found}
@@ -121,7 +141,7 @@ class PlainFunction:
             )
         return found
 
-    def binder(self, exact: Collection[str], *, sizes: bool, strides: bool = True) -> Callable[..., Any]:
+    def key_maker(self, exact: Collection[str], *, sizes: bool) -> Callable[..., Any]:
         """Gives a call's key. Equal keys mean equal tuning keys and, with `sizes`, shapes and integers.
 
         The function is generated, since a loop over the parameters would take several times as long. Its text
@@ -129,6 +149,9 @@ class PlainFunction:
         """
         scope = {
             "_kp_device": int if self.device_index() is None else torch._C._cuda_getDevice,
+            "_kp_thread": this_thread,
+            "_kp_grad": torch.is_grad_enabled,
+            "_kp_plain": plain,
             "_kp_defaults": self.defaults,
             "_kp_other": _described,
             "_kp_type": type,
@@ -136,7 +159,7 @@ class PlainFunction:
             "_kp_float": float,
             "_kp_tensors": frozenset([torch.Tensor, torch.nn.Parameter]),
         }
-        header, parts = list[str](), ["_kp_device()"]
+        header, parts = list[str](), ["_kp_device()", "(_kp_records := _kp_grad())", "not _kp_thread.listed"]
         for name, param in self.signature.parameters.items():
             if param.kind is Parameter.KEYWORD_ONLY and "*" not in header:
                 header.append("*")
@@ -144,24 +167,31 @@ class PlainFunction:
             whole = sizes or any(name in (each, each.rpartition("_")[0]) for each in exact)
             shape, integer = (f"{name}.shape", name) if whole else ("0", "0")
             parts.append(
-                f"({shape}, {name}.dtype, {name}.is_contiguous() or {name}.stride())"
+                f"({shape}, {name}.dtype, {name}.is_contiguous() or {name}.stride(),"
+                f" _kp_records and {name}.requires_grad)"
                 f" if (_kp_kind := _kp_type({name})) in _kp_tensors"
                 f" else {integer} if _kp_kind is _kp_int"
-                f" else ({name if name in exact else 0},) if _kp_kind is _kp_float"
+                f" else () if _kp_kind is _kp_float"
                 f" else None if {name} is None else _kp_other({name}, {whole})"
             )
+            parts += [f"_kp_kind is _kp_int or _kp_plain({name})"] * (name in exact)
         key_of: Callable[..., Any] = eval(f"lambda {', '.join(header)}: ({', '.join(parts)},)", scope)
         return key_of
 
-    def direct(self, result: Any, config: Mapping[str, Any]) -> Callable[..., Any]:
-        """What a later call with the same key runs."""
-        return partial(self.body, **config)
+    def bound(self, config: Mapping[str, Any]) -> Callable[..., Any]:
+        """What a call with this config runs."""
+        body = partial(self.body, **config)
+        if "flydsl" not in sys.modules or not (device := current_device()) or device.target.vendor != "amd":
+            return body
+        from kernelpick.jit.flydsl_backend.within import taking_launches
+
+        return taking_launches(body, default_compiler)
 
 
 def _described(value: Any, sizes: bool) -> Any:
     """A key must not keep a tensor alive, or tell apart the values of a float."""
     if isinstance(value, torch.Tensor):
-        return type(value), value.shape, value.dtype, value.stride()
+        return type(value), value.shape, value.dtype, value.stride(), value.requires_grad
     if isinstance(value, tuple | list):
         return tuple(_described(each, sizes) for each in value)
     if isinstance(value, dict):
@@ -170,6 +200,8 @@ def _described(value: Any, sizes: bool) -> Any:
         return type(value)
     if hasattr(value, "block_shape"):
         return _described([value.base, value.shape, value.strides, value.block_shape], sizes)
+    if is_object(value) or isinstance(value, torch.Generator):  # its repr may be slow, or read a tensor
+        return type(value)
     return type(value), value if isinstance(value, int | str | torch.dtype) else plain(value)
 
 
@@ -183,6 +215,8 @@ def _definitions(package: str, value: Any) -> Any:
         return [_definitions(package, each) for each in items if callable(each)]
     if isinstance(value, ModuleType):
         return value.__name__
+    if isinstance(value, MethodType):
+        return [_definitions(package, each) for each in (value.__func__, value.__self__)]
     named = inspect.isfunction(value) or isinstance(value, type)
     home = str((value if named else type(value)).__module__)
     top, file = home.partition(".")[0], str(getattr(sys.modules.get(home), "__file__", ""))
@@ -190,6 +224,20 @@ def _definitions(package: str, value: Any) -> Any:
         return value
     if not named and len(wrappers := [*layers(value)]) > 1:  # it is decorated
         return wrappers[-1]
-    is_foreign = top != package and (top == "kernelpick" or "-packages" in file)
-    is_code = callable(value) and not isinstance(value, torch.nn.Module)
-    return value if is_code and not is_foreign else f"{home}.{(value if named else type(value)).__name__}"
+    kind = value if named else type(value)
+    if top != package and (top == "kernelpick" or "-packages" in file):
+        return f"{home}.{kind.__name__}"
+    if callable(value) and not isinstance(value, type | torch.nn.Module):
+        return value
+    if top in LIBRARIES and not is_object(value):
+        return f"{home}.{kind.__name__}"
+    # Of a class or an object, its functions and kernels count, and a class's constants.
+    owners = [each for each in kind.__mro__ if each.__module__.partition(".")[0] not in LIBRARIES]
+    members = [item for owner in owners for item in vars(owner).items()]
+    held = [each for _, each in members] + ([] if named else [*vars(value).values()])
+    code = [getattr(each, "__func__", each) for each in held if not isinstance(each, type)]
+    return [
+        kind.__name__,
+        [(name, each) for name, each in members if name.isupper() and type(each) in (int, float, bool, str)],
+        [_definitions(package, each) for each in code if inspect.isfunction([*layers(each)][-1])],
+    ]

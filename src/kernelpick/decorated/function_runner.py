@@ -4,28 +4,34 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from kernelpick import settings
 from kernelpick.decorated.call import Call
 from kernelpick.decorated.function import PlainFunction
-from kernelpick.decorated.live import is_refusal
+from kernelpick.decorated.live import chooses, compilable, is_refusal
 from kernelpick.decorated.measuring import KernelTrials
 from kernelpick.decorated.runner import MOST_REMEMBERED, PATIENCE, Runner
 from kernelpick.decorated.space import Choice, Space
+from kernelpick.heuristics.pick.rules import PickOptions
 from kernelpick.jit.agreement import bits
 from kernelpick.jit.backend import MissingBinaryError, interpreting
-from kernelpick.jit.copies import tensors_in
+from kernelpick.jit.copies import map_tensors, tensors_in
+from kernelpick.jit.host_state import Keeping, PrivateCopy, is_index, is_object, leaving_no_trace
 from kernelpick.jit.meta_tensors import EMPTY
 from kernelpick.jit.parallel import Task
-from kernelpick.jit.triton_backend.dry_run import Launch
+from kernelpick.jit.triton_backend.dry_run import DryRun, Launch, Listed, skip, this_thread
 from kernelpick.runtime.compiling import default_compiler, guarding_triton, naming_a_miss
+from kernelpick.runtime.resolver import Case
 from kernelpick.runtime.timings import Measured
 from kernelpick.variants.counts import UnreadableError
 from kernelpick.variants.errors import InputError, KernelpickError, warn_once
+from kernelpick.variants.target import Target
 from kernelpick.variants.template import Variant
 
 _RESULT = "the result"  # its name among the copies, and in a warning
@@ -33,28 +39,34 @@ _NO_MEMORY = "Cannot access data pointer"  # starts torch's error for a dry run'
 
 
 class FunctionTrials(KernelTrials):
-    """What a variant returns is compared too, as if it had been written to an argument."""
+    """What a variant returns is compared too, as if it had been written to an argument.
+
+    Its tensor arguments are copied. Any other tensor that it changes is put back: a global, an object's,
+    or one on the CPU.
+    """
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._function = cast(PlainFunction, self._live)
         self._returned: dict[Variant, list[tuple[torch.Size, torch.dtype] | None]] = {}
         self._raised: dict[Variant, Exception] = {}
-        # Host code may read lengths from the CPU. Such a tensor is copied for each run, and not compared.
-        others = () if self._device.handle.type == "cpu" else self._call.tensors.items()
-        self._on_host = {name: each for name, each in others if getattr(each, "is_cpu", False)}
-        self._arguments |= dict.fromkeys(self._on_host)
+        self._dry_runs: dict[Variant, DryRun | None] = {}
+        self._given: tuple[Any, PrivateCopy] | None = None  # the latest copies, and the arguments on them
+        self._changes_objects = False
+        self._arguments = {name: self._to_copy(each) for name, each in self._arguments.items()}
+
+    def _to_copy(self, value: Any) -> Any:
+        if not tensors_in(value):  # but for what would be taken for memory that cannot be copied
+            return None if is_object(value) or isinstance(value, np.ndarray) else value
+        on_gpu = self._device.handle.type != "cpu"
+        return map_tensors(lambda each: None if on_gpu and each.is_cpu else each, value)
 
     def measure(self, variants: Sequence[Variant]) -> Measured | None:
         """If every variant raises, the fault is the caller's, who gets the function's own error."""
-        for name, value in self._call.named.items():
-            if not tensors_in(value) and tensors_in(getattr(value, "__dict__", None)):
-                raise InputError(
-                    f"{self._name}: {name} is a {type(value).__name__} that holds tensors, which cannot be "
-                    "copied for timing; pass the tensors themselves, or a named tuple of them"
-                )
+        untraced = leaving_no_trace(self._call.kwargs, self._function.globals)
         try:
-            measured = super().measure(variants)
+            with untraced as self._originals:
+                measured = super().measure(variants)
             for variant, error in self._raised.items() if self._returned else ():
                 raise InputError(
                     f"{self._name}: the variant {variant} raises {error!r}, where others run; "
@@ -62,42 +74,69 @@ class FunctionTrials(KernelTrials):
                 ) from error
             return measured
         finally:
-            self._raised = {}
+            self._raised, self._given = {}, None
+            vars(self).pop("_originals", None)
 
-    def _launches(self, variant: Variant) -> Sequence[Launch]:
-        arguments = {**self._call.kwargs, **self._space.choice(variant).kwargs}
-        return self._function.dry_run(arguments, self._device.target).launches
+    def _dry_run(self, variant: Variant) -> DryRun | None:
+        if variant not in self._dry_runs:
+            config = self._space.choice(variant).kwargs
+            self._dry_runs[variant] = _dry_run(self._function, self._call.kwargs, config, self._device.target)
+        return self._dry_runs[variant]
 
     def _has_no_work(self, variant: Variant) -> bool:
-        is_empty = any(not each.numel() for each in self._call.tensors.values())
-        return is_empty and not any(all(each.grid) for each in self._launches(variant))
+        sizes = [each.numel() for each in tensors_in(self._call.kwargs)]
+        if all(sizes):
+            return False
+        run = self._dry_run(variant)
+        return not any(all(each.grid) for each in run.launches) if run and run.launches else not sizes[0]
 
     def _draws_random(self) -> bool:
         return self._function.draws_random
 
     def _names_in_kernels(self, variant: Variant) -> Collection[str]:
-        with suppress(UnreadableError):
-            codes = [each.kernel.function.__code__ for each in self._launches(variant)]
-            return {name for code in codes for name in code.co_names}
-        return ()
+        launches = run.launches if (run := self._dry_run(variant)) else ()
+        return {name for each in launches for name in each.kernel.function.__code__.co_names}
 
     def _tasks(self, variant: Variant, copies: Any) -> list[Task | None]:
-        return [each.kernel.task(*each.arguments, default_compiler()) for each in self._launches(variant)]
+        """A kernel that has a choice compiles its own leaders, at its first launch."""
+        calls = map(compilable, run.calls if (run := self._dry_run(variant)) else ())
+        return [it.kernel.task(it.args, it.kwargs, default_compiler()) for it in calls if not chooses(it)]
 
     def _run(self, variant: Variant, copies: Any) -> Any:
-        given = copies | {name: each.clone() for name, each in self._on_host.items()}
+        if self._given is None or self._given[0] is not copies or self._changes_objects:
+            on_copy = dict(zip(map(id, tensors_in(self._arguments)), tensors_in(copies), strict=False))
+            given = PrivateCopy(self._call.kwargs, lambda each: on_copy.get(id(each), each).detach())
+            self._given = copies, given
+        body = partial(self._function.bound(self._space.choice(variant).kwargs), **self._given[1].value)
         try:
             with naming_a_miss(variant, "measuring"):
-                result = self._function.body(**self._call_of(variant, given)[1])
+                if variant not in self._returned:
+                    return self._first_run(variant, body, tensors_in(copies))
+                self._originals.reset_counters()
+                return body()
         except Exception as error:
             ours = isinstance(error, MissingBinaryError | torch.OutOfMemoryError)
             if not (ours or super()._is_refusal(error)):
                 self._raised[variant] = error
                 _note(error, self._name, variant)
             raise
-        if variant not in self._returned:
+
+    def _first_run(self, variant: Variant, body: Callable[[], Any], copies: Sequence[torch.Tensor]) -> Any:
+        """Learns what else the variant changes: any tensor that it uses, unless a dry run only reads it."""
+        run, given = self._dry_run(variant), cast(Any, self._given)[1]
+        written = run.written_outside if run else []
+        read = [real for real, _ in run.mode.outside.values()] if run else []
+        for each in [*written, *filter(is_index, copies)]:
+            self._originals.keep(each)
+        try:
+            with Keeping(self._originals, [*copies, *read]):
+                result = body()
             self._returned[variant] = [(each.shape, each.dtype) for each in tensors_in(result)]
-        return result
+            return result
+        finally:
+            self._originals.restore()
+            self._changes_objects |= given.changed
+            self.draws_random |= self._originals.drew
 
     def _is_refusal(self, error: Exception) -> bool:
         return error in self._raised.values() or super()._is_refusal(error)
@@ -114,6 +153,7 @@ class FunctionTrials(KernelTrials):
         return super()._copies_to_vote_on() | {_RESULT: results[0] if len(results) == 1 else results}
 
     def _launch(self, variant: Variant, copies: Any) -> None:
+        self._originals.restore()
         with self._hooks(variant, copies), _MarkingEmpty():
             results = tensors_in(self._run(variant, copies))
         kept = copies[_RESULT] if isinstance(copies[_RESULT], list) else [copies[_RESULT]]
@@ -150,6 +190,15 @@ class _MarkingEmpty(TorchFunctionMode):
         return result
 
 
+class _Call(Call):
+    """An object, such as a method's `self`, is part of the problem only if the key names it."""
+
+    @cached_property
+    def named(self) -> dict[str, Any]:
+        given = super().named.items()
+        return {name: None if name not in self.key and is_object(each) else each for name, each in given}
+
+
 class FunctionRunner(Runner):
     """Decides as for a kernel. `key_of` and `warm` are all that a later call needs."""
 
@@ -160,7 +209,9 @@ class FunctionRunner(Runner):
         self.warm: dict[Hashable, tuple[Callable[..., Any], Any]] = {}  # the bound function, and its config
         self.operators: dict[str, Any] = {}  # that torch.compile calls, by their schemas and constants
         self._has_sizes: bool | None = None  # in `key_of`
-        self._in_place = True  # until a dry run shows that it changes no argument
+        self._in_place = True  # until a dry run shows that it changes nothing but what it makes
+        self._keeps_gradients: set[Hashable] = set()  # by the arguments that need one, where that was checked
+        self._inner: dict[Any, Runner] = {}
         super().__init__(*args, **kwargs)
         self.function = cast(PlainFunction, self.live)
 
@@ -168,42 +219,78 @@ class FunctionRunner(Runner):
         return self._first((), arguments, None, warmup=False)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any) -> Call:
-        return super().call((), self.function.values(args, kwargs), None)
+        return _Call(self.live.names, self._autotuner.keys, (), self.function.values(args, kwargs), None)
+
+    def admitted(self, arguments: Mapping[str, Any], target: Target) -> list[Mapping[str, Any]]:
+        """The configs that may run for this call, in no useful order."""
+        resolver, problem, options = self.case(self.call((), arguments, None), target, PickOptions(self._pin))
+        if options.variant is not None or not (found := resolver.selector(problem).counted(problem, options)):
+            found = [resolver.pick(problem, options)]
+        return [self.space.choice(each).kwargs for each in found]
+
+    def within_dry_run(self, arguments: Mapping[str, Any]) -> Any:
+        """Another function's. Any variant will do for the result and for counting, but is not compiled."""
+        listed = cast(Listed, this_thread.listed)
+        skip(self, self.function.function, (), arguments, None)
+        own = len(listed.calls)
+        result = self.function.body(**arguments, **self.admitted(arguments, listed.target)[0])
+        del listed.calls[own:]
+        return result
 
     def launch(self, call: Call, choice: Choice, warmup: bool = False) -> Any:
-        """A variant may give way to the next only if it has changed no argument.
+        """A variant may give way to the next only if it has changed nothing.
 
         So the kernels of a function that works in place are all loaded before it starts.
         """
-        name, variant, arguments = self.space.spec.name, choice.variant, {**call.kwargs, **choice.kwargs}
-        is_running = False
+        name, variant, is_running = self.space.spec.name, choice.variant, False
+        dry_run = partial(_dry_run, self.function, call.kwargs, choice.kwargs, self._device().target)
         try:
             with guarding_triton(), naming_a_miss(variant, name):
                 if self._in_place and not self.live.interpreted:
-                    self._in_place, launches = self._effects(arguments)
-                    for each in launches if self._in_place else ():
+                    self._in_place = _works_in_place(run := dry_run())
+                    for each in run.calls if run and self._in_place else ():
                         each.load()
                 is_running = True
-                result = self.function.body(**arguments)
+                result = self.function.bound(choice.kwargs)(**call.kwargs)
         except Exception as error:
             if not (isinstance(error, MissingBinaryError) or is_refusal(error, name, on_copies=False)):
                 _note(error, name, variant)
-            elif is_running and self._effects(arguments)[0]:
+            elif is_running and _works_in_place(dry_run()):
                 raise KernelpickError(
                     f"{name}: the variant {variant} has a kernel that cannot run here: {error}. No other "
                     "was tried, since it may already have changed an argument"
                 ) from error
             raise
         self._chosen.config = self._latest = choice.config
+        needs = tuple(each.requires_grad for each in tensors_in(call.kwargs))
+        if torch.is_grad_enabled() and needs not in self._keeps_gradients:
+            self._keeps_gradients.add(needs)
+            lost = any(needs) and not any(each.requires_grad for each in tensors_in(result))
+            if run.drops_gradient if (run := dry_run(grad=True)) else lost:
+                warn_once(
+                    (name, "gradient"),
+                    f"{name} gives a kernel a tensor that needs a gradient, and the launch has none; call "
+                    "it under torch.no_grad() or from a torch.autograd.Function, or detach the tensor",
+                )
         return result
 
-    def _effects(self, arguments: Mapping[str, Any]) -> tuple[bool, Sequence[Launch]]:
-        """Whether the call may change an argument, and its launches, if they can be read."""
-        try:
-            run = self.function.dry_run(arguments, self._device().target)
-        except UnreadableError:
-            return True, ()
-        return bool(run.written), run.launches
+    def _inner_cases(self, launch: Launch, target: Target) -> list[Case]:
+        """Triton's own autotuner times every config, so each is a case too."""
+        own = launch.kernel if isinstance(launch.kernel, Runner) else vars(launch.kernel).get("_runner")
+        if launch.kernel not in self._inner:
+            parts = (own._autotuner, own._template, own._pin) if own else (launch.kernel, None, None)
+            try:
+                self._inner[launch.kernel] = runner_for(*parts, for_bundle=self._for_bundle)
+            except TypeError as error:
+                raise InputError(
+                    f"{self.space.spec.name} launches a kernel that cannot be read: {error}"
+                ) from None
+        runner = self._inner[launch.kernel]
+        case = runner.case(
+            runner.call(launch.args, launch.kwargs, launch.grid), target, PickOptions(runner._pin)
+        )
+        every = () if own else case.resolver.selector(case.problem).counted(case.problem, case.options)
+        return [case, *(case._replace(options=case.options._replace(variant=each)) for each in every)]
 
     def _forget(self) -> None:
         self.warm = {}
@@ -220,13 +307,13 @@ class FunctionRunner(Runner):
         with self._guard:
             if self._has_sizes is None or sizes > self._has_sizes:
                 self.warm, self._has_sizes = {}, sizes
-                self.key_of = self.function.binder(self._autotuner.keys, sizes=sizes)
+                self.key_of = self.function.key_maker(self._autotuner.keys, sizes=sizes)
             return self.key_of(**call.kwargs)
 
     def _remember(self, key: Hashable, choice: Choice, result: Any, entry: Hashable, expires: bool) -> None:
         if key is None:
             return
-        bound, calls = self.function.direct(result, choice.kwargs), itertools.count(1)
+        bound, calls = self.function.bound(choice.kwargs), itertools.count(1)
 
         def expiring(*args: Any, **kwargs: Any) -> Any:
             if next(calls) == PATIENCE:
@@ -245,6 +332,22 @@ def runner_for(
 ) -> Runner:
     kind = FunctionRunner if isinstance(vars(autotuner).get("fn"), PlainFunction) else Runner
     return kind(autotuner, space, pin, **options)
+
+
+def _dry_run(
+    function: PlainFunction,
+    arguments: Mapping[str, Any],
+    config: Mapping[str, Any],
+    target: Target,
+    grad: bool = False,
+) -> DryRun | None:
+    with suppress(UnreadableError):
+        return function.dry_runs(arguments, [config], target, grad)[0]
+    return None
+
+
+def _works_in_place(run: DryRun | None) -> bool:
+    return run is None or bool(run.changes_objects or run.written or run.written_outside)
 
 
 def _note(error: Exception, name: str, variant: Variant) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from kernelpick.decorated.function import PlainFunction
 from kernelpick.jit.backend import CompileError, Step
 from kernelpick.jit.triton_backend import live as triton_live
+from kernelpick.jit.triton_backend.dry_run import Launch
 from kernelpick.runtime.compiling import default_compiler
 from kernelpick.variants.counts import UnreadableError
 from kernelpick.variants.errors import InputError, warn_once
@@ -37,20 +38,41 @@ def live_of(wrapped: Any) -> Live:
     return wrapped if isinstance(wrapped, LiveFunction) else LiveFunction(wrapped, default_compiler)
 
 
-def steps_of(
+def calls_of(
     live: Live, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any, target: Target
-) -> list[Step]:
-    """The launches of a call that includes its config, on any target. The tensors may be stand-ins."""
+) -> list[Launch]:
+    """What a call that includes its config launches, with arguments that a compiler takes.
+
+    A kernel that has a choice of its own to make is left as it is, and any other is `Compiled`.
+    """
     if not isinstance(live, PlainFunction):
-        return [Step(live.function.__name__, live.request(args, kwargs, target), grid, ())]
+        return [Launch(live, args, kwargs, grid)]
     try:
-        launches = live.dry_run(live.values(args, kwargs), target).launches
+        (run,) = live.dry_runs(live.values(args, kwargs), [{}], target)
     except UnreadableError as error:
         raise InputError(f"cannot read {error}") from error
-    return [
-        Step(each.kernel.function.__name__, each.kernel.request(*each.arguments, target), each.grid, ())
-        for each in launches
-    ]
+    return [*map(compilable, run.calls)]
+
+
+def compilable(call: Launch) -> Launch:
+    """One of a dry run's."""
+    kernel, (args, kwargs) = call.kernel, call.arguments
+    if kind_of(kernel) == "flydsl":
+        from kernelpick.jit.flydsl_backend.within import live_function
+
+        kernel = live_function(kernel, default_compiler)
+        args, kwargs = kernel.plain(args, dict(kwargs), any_stream=True)
+    return Launch(kernel, args, kwargs, call.grid)
+
+
+def chooses(call: Launch) -> bool:
+    return not (isinstance(call.kernel, triton_live.LiveKernel) or kind_of(call.kernel) == "flydsl")
+
+
+def step_of(call: Launch, target: Target) -> Step:
+    return Step(
+        call.kernel.function.__name__, call.kernel.request(call.args, call.kwargs, target), call.grid, ()
+    )
 
 
 def is_refusal(error: BaseException, name: str, *, on_copies: bool) -> bool:

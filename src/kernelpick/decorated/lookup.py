@@ -10,7 +10,7 @@ from kernelpick import settings
 from kernelpick.decorated.api import Kernel
 from kernelpick.decorated.call import Call
 from kernelpick.decorated.function_runner import runner_for
-from kernelpick.decorated.live import live_of, steps_of
+from kernelpick.decorated.live import calls_of, chooses, live_of, step_of
 from kernelpick.decorated.recording import replay
 from kernelpick.heuristics.pick.selector import PickOptions
 from kernelpick.jit.backend import INTERPRETER, Request
@@ -115,9 +115,8 @@ def launched_requests(kernel: Any, lines: Sequence[Mapping[str, Any]], target: T
         same = _has_same_code(line, live.code)
         if not launched or (same and "config" in launched and _ran_on(launched, target, None)):
             call, config = replay(line, live, ()), decode_all(launched["config"] if launched else {})
-            requests += (
-                each.request for each in steps_of(live, call.args, {**call.kwargs, **config}, None, target)
-            )
+            calls = calls_of(live, call.args, {**call.kwargs, **config}, None, target)
+            requests += (step_of(each, target).request for each in calls if not chooses(each))
     return requests
 
 

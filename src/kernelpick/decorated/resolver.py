@@ -15,20 +15,21 @@ from kernelpick import settings
 from kernelpick.decorated import records
 from kernelpick.decorated.call import CallProblem
 from kernelpick.decorated.function import PlainFunction
-from kernelpick.decorated.live import Live, is_refusal, kind_of, steps_of
+from kernelpick.decorated.live import Live, calls_of, chooses, is_refusal, kind_of, step_of
 from kernelpick.decorated.measuring import waits_for_other_ranks
 from kernelpick.decorated.space import Space
 from kernelpick.heuristics.model import Model, without
 from kernelpick.heuristics.pick.counted import Count, Counted
 from kernelpick.heuristics.pick.full import BoundModel
 from kernelpick.heuristics.pick.selector import PickOptions, Selector
-from kernelpick.jit.backend import INTERPRETER, Program, backend, compiler_versions, context_of
+from kernelpick.jit.backend import INTERPRETER, Program, Step, backend, compiler_versions, context_of
+from kernelpick.jit.triton_backend.dry_run import Launch
 from kernelpick.jit.triton_backend.live import LiveKernel
 from kernelpick.runtime import timings
 from kernelpick.runtime.calls import HOW_TO_RECORD
 from kernelpick.runtime.models import compiler_staleness, installed_path, shipped_path
 from kernelpick.runtime.pins import environment_options
-from kernelpick.runtime.resolver import Decision, Resolver
+from kernelpick.runtime.resolver import Case, Decision, Resolver
 from kernelpick.runtime.stores import scorer_to_load
 from kernelpick.runtime.timings import Measure, TakeTimes, Times, by_time, shared_times
 from kernelpick.runtime.winners import KEPT, Found, problem_text
@@ -53,7 +54,17 @@ class KernelResolver(Resolver):
     uses_stale_model = False  # it could pick worse than a measurement would
     most_measured: int | None = 32  # of a template that cannot be read; such a list is timed whole
 
-    def __init__(self, autotuner: Any, live: Live, space: Space, target: Target, **options: Any) -> None:
+    def __init__(
+        self,
+        autotuner: Any,
+        live: Live,
+        space: Space,
+        target: Target,
+        cases_of: Callable[[Launch, Target], list[Case]],
+        **options: Any,
+    ) -> None:
+        """`cases_of` is for a function's call of a kernel that has a choice. The first is its pick."""
+        self._cases_of = cases_of
         self.space, self._autotuner, self._live, self._kind = space, autotuner, live, kind_of(live.wrapped)
         self._is_read = self._kind == "triton"  # a FlyDSL kernel's work is guessed from its names
         if space.listed:
@@ -118,6 +129,20 @@ class KernelResolver(Resolver):
         return digests
 
     def lower(self, variant: Variant, problem: Problem) -> Program:
+        """A bundle needs more of an inner kernel than its pick, and asks `inner_cases`."""
+        steps: list[Step] = []
+        for call in self._calls(variant, problem):
+            if not chooses(call):
+                steps.append(step_of(call, self.target))
+            elif not self._for_bundle:
+                steps += self._cases_of(call, self.target)[0].build().program.steps
+        return Program(variant, problem, self.target, tuple(steps), 0)
+
+    def inner_cases(self, variant: Variant, problem: Problem) -> list[Case]:
+        calls = self._calls(variant, problem) if isinstance(self._live, PlainFunction) else ()
+        return [case for call in calls if chooses(call) for case in self._cases_of(call, self.target)]
+
+    def _calls(self, variant: Variant, problem: Problem) -> list[Launch]:
         call, choice = _call(problem), self.space.choice(variant)
         if call is None:
             raise InputError(f"{self.spec.name} takes its arguments from a program's calls; {HOW_TO_RECORD}")
@@ -130,8 +155,7 @@ class KernelResolver(Resolver):
             raise InputError(
                 f"{self.spec.name}: a hook or heuristic needs real tensors: {error!r}"
             ) from error
-        steps = steps_of(self._live, call.args, kwargs, call.grid_for(values), self.target)
-        return Program(variant, problem, self.target, tuple(steps), 0)
+        return calls_of(self._live, call.args, kwargs, call.grid_for(values), self.target)
 
     @cached_property
     def _tuned(self) -> set[str]:

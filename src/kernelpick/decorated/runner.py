@@ -5,13 +5,13 @@ import itertools
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from kernelpick import settings
 from kernelpick.decorated.call import Call, CallProblem
-from kernelpick.decorated.live import live_of
+from kernelpick.decorated.live import Compiled, live_of
 from kernelpick.decorated.measuring import KernelTrials
 from kernelpick.decorated.recording import record
 from kernelpick.decorated.records import keep_first_call
@@ -30,6 +30,7 @@ from kernelpick.jit.triton_backend.autotuner import (
     report,
     state_of,
 )
+from kernelpick.jit.triton_backend.dry_run import Launch, skip, this_thread
 from kernelpick.jit.triton_backend.gluon import NO_INTERPRETER
 from kernelpick.jit.triton_backend.live import Bind, Direct, Test, in_one_call
 from kernelpick.jit.triton_backend.user_kernels import stop_if_reading_a_script
@@ -172,7 +173,7 @@ class Runner:
             if (space, target) not in self._resolvers:
                 how = {"for_bundle": self._for_bundle, "forget": self._forget}
                 self._resolvers[space, target] = KernelResolver(
-                    self._autotuner, self.live, space, target, **how
+                    self._autotuner, self.live, space, target, self._inner_cases, **how
                 )
             resolver = self._resolvers[space, target]
         if kept is not None:
@@ -181,6 +182,10 @@ class Runner:
         return Case(
             resolver, CallProblem(space.spec.signature, values, whole), options.over(resolver.defaults)
         )
+
+    def _inner_cases(self, launch: Launch, target: Target) -> list[Case]:
+        """Only a function calls other kernels."""
+        return []
 
     def rejects(self, config: Any) -> bool:
         """Whether this config has given a wrong result on the current device."""
@@ -219,6 +224,8 @@ class Runner:
 
     def _first(self, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any, warmup: bool) -> Any:
         stop_if_reading_a_script()
+        if this_thread.listed:
+            return skip(self, self.live.function, args, kwargs, grid)
         self.follow_edits()
         serve_from_bundles()
         with guarding_triton():  # even asking for the device may make Triton build its driver's module
@@ -302,7 +309,9 @@ class Runner:
             if self._bind is _unbound or reads_sizes > self._reads_sizes:
                 self._known.clear()
                 self._reads_sizes = reads_sizes
-                self._bind = self.live.binder(self._autotuner.keys, sizes=reads_sizes, strides=every)
+                self._bind = cast("Compiled", self.live).binder(
+                    self._autotuner.keys, sizes=reads_sizes, strides=every
+                )
                 self.on_grid = in_one_call(self._bind, self._known, self._on_grid)
             try:
                 key = self._bind(*call.args, **call.kwargs)[0]
@@ -314,7 +323,9 @@ class Runner:
     def _remember(self, key: Hashable, choice: Choice, compiled: Any, entry: Hashable, expires: bool) -> None:
         if key is None:
             return
-        direct = None if choice.config.pre_hook else self.live.direct(compiled, choice.kwargs)
+        direct = (
+            None if choice.config.pre_hook else cast("Compiled", self.live).direct(compiled, choice.kwargs)
+        )
         direct = self._expiring(key, direct) if expires else direct
         own, config = vars(self._autotuner), choice.config
         state, cached = state_of(config), own["cache"].get(entry)

@@ -324,6 +324,10 @@ class Resolver:
     def lower(self, variant: Variant, problem: Problem) -> Program:
         return lower(self.spec, variant, problem, self.target)
 
+    def inner_cases(self, variant: Variant, problem: Problem) -> list["Case"]:
+        """The calls that this variant makes of kernels that have a choice of their own."""
+        return []
+
     def _load_models(self, paths: Sequence[Path]) -> dict[Path, BoundModel]:
         return models.load_models(self.spec, self.target, paths)
 
