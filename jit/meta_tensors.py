@@ -9,7 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from kernelpick.jit.copies import map_tensors, tensors_in
 from kernelpick.jit.host_state import storage_id
-from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE
+from kernelpick.variants.dtypes import dtype_name
+from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE, Layout
 
 META, CPU = torch.device("meta"), torch.device("cpu")
 EMPTY = {torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided}
@@ -133,12 +134,10 @@ class OnMeta(TorchFunctionMode):
         return self._guesses and elements <= (2 if dtype.is_floating_point else MOST_GUESSED)
 
 
-def addressed(tensor: Tensor) -> Any:
-    """A stand-in that a compiler can specialise on, as it would on the tensor that this one stands for."""
-    found: Any = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
-    address, size = POINTER_ALIGNMENT + _Address(tensor) % POINTER_ALIGNMENT, _storage_bytes(tensor)
-    found.data_ptr, found.ptr_range = lambda: address, lambda: size
-    return found
+def layout_of(tensor: Tensor) -> Layout:
+    """Of the tensor that this one stands for."""
+    aligned, small = _Address(tensor) % POINTER_ALIGNMENT == 0, _storage_bytes(tensor) < SMALL_STORAGE
+    return Layout(dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), aligned, small)
 
 
 def _is_bare(tensor: Tensor) -> bool:

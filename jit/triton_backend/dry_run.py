@@ -17,7 +17,8 @@ from kernelpick.forks import Lock
 from kernelpick.jit.copies import map_tensors, tensors_in
 from kernelpick.jit.device import current_device
 from kernelpick.jit.host_state import Globals, PrivateCopy, leaving_no_trace, storage_id
-from kernelpick.jit.meta_tensors import OnMeta, addressed
+from kernelpick.jit.meta_tensors import OnMeta, layout_of
+from kernelpick.jit.triton_backend.arguments import stand_in
 from kernelpick.jit.triton_backend.live import LiveKernel
 from kernelpick.jit.triton_backend.writes import written_by
 from kernelpick.variants.counts import UnreadableError
@@ -46,7 +47,7 @@ class Launch(NamedTuple):
     @property
     def arguments(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """`args` and `kwargs`, as the compiler takes them."""
-        args, kwargs = map_tensors(addressed, (self.args, self.kwargs))
+        args, kwargs = map_tensors(lambda each: stand_in(layout_of(each)), (self.args, self.kwargs))
         return args, kwargs
 
     def load(self) -> None:
@@ -98,8 +99,8 @@ class DryRun(NamedTuple):
     def written_outside(self) -> list[torch.Tensor]:
         """The other tensors that it may change, such as globals. These are the real ones."""
         pairs = self.mode.outside.values()
-        changed = {*map(id, self._changed([stand_in for _, stand_in in pairs]))}
-        return [real for real, stand_in in pairs if id(stand_in) in changed]
+        changed = {*map(id, self._changed([each for _, each in pairs]))}
+        return [real for real, each in pairs if id(each) in changed]
 
     def _changed(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         targets = [

@@ -118,6 +118,10 @@ def test_every_run_starts_from_the_callers_arguments(x):
     assert x.shape == (1, 8) and was_timed(append)
 
 
+def test_a_sparse_argument_is_not_timed(x):
+    assert blocks(lambda x, mask, *, BLOCK: plus(x, x, BLOCK))(x, x.to_sparse()).eq(2).all()
+
+
 def test_random_numbers_are_those_of_one_call(x):
     own = torch.Generator(x.device)
 

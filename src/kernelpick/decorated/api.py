@@ -145,7 +145,7 @@ class Function:
             return _traced_call(self._token, args, kwargs)
         runner = self._runner
         try:
-            bound, config = runner.warm[runner.key_of(*args, **kwargs)]
+            bound, config = runner._known[runner.key_of(*args, **kwargs)]
         except (KeyError, TypeError):
             pass
         else:

@@ -16,7 +16,7 @@ from kernelpick.decorated.call import Call
 from kernelpick.decorated.function import PlainFunction
 from kernelpick.decorated.live import chooses, compilable, is_refusal
 from kernelpick.decorated.measuring import KernelTrials
-from kernelpick.decorated.runner import MOST_REMEMBERED, PATIENCE, Runner
+from kernelpick.decorated.runner import Runner, sees_every_problem
 from kernelpick.decorated.space import Choice, Space
 from kernelpick.heuristics.pick.rules import PickOptions
 from kernelpick.jit.agreement import bits
@@ -200,13 +200,12 @@ class _Call(Call):
 
 
 class FunctionRunner(Runner):
-    """Decides as for a kernel. `key_of` and `warm` are all that a later call needs."""
+    """Decides as for a kernel. A later call needs only `key_of`, and the function and config in `_known`."""
 
     trials = FunctionTrials
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.key_of: Callable[..., Hashable] = lambda *args, **kwargs: None
-        self.warm: dict[Hashable, tuple[Callable[..., Any], Any]] = {}  # the bound function, and its config
         self.operators: dict[str, Any] = {}  # that torch.compile calls, by their schemas and constants
         self._has_sizes: bool | None = None  # in `key_of`
         self._in_place = True  # until a dry run shows that it changes nothing but what it makes
@@ -292,39 +291,20 @@ class FunctionRunner(Runner):
         every = () if own else case.resolver.selector(case.problem).counted(case.problem, case.options)
         return [case, *(case._replace(options=case.options._replace(variant=each)) for each in every)]
 
-    def _forget(self) -> None:
-        self.warm = {}
-        super()._forget()
-
     def _key(self, call: Call, reads_sizes: bool) -> Hashable | None:
         """A warm call is not watched, so with compiling forbidden each new size must be decided."""
-        sizes = (
-            reads_sizes
-            or settings.tuning()
-            or settings.record_dir() is not None
-            or not settings.may_compile()
-        )
+        sizes = reads_sizes or sees_every_problem() or not settings.may_compile()
         with self._guard:
             if self._has_sizes is None or sizes > self._has_sizes:
-                self.warm, self._has_sizes = {}, sizes
+                self._known.clear()
+                self._has_sizes = sizes
                 self.key_of = self.function.key_maker(self._autotuner.keys, sizes=sizes)
             return self.key_of(**call.kwargs)
 
     def _remember(self, key: Hashable, choice: Choice, result: Any, entry: Hashable, expires: bool) -> None:
-        if key is None:
-            return
-        bound, calls = self.function.bound(choice.kwargs), itertools.count(1)
-
-        def expiring(*args: Any, **kwargs: Any) -> Any:
-            if next(calls) == PATIENCE:
-                with self._guard:
-                    self.warm.pop(key, None)
-            return bound(*args, **kwargs)
-
-        with self._guard:
-            if len(self.warm) >= MOST_REMEMBERED:
-                del self.warm[next(iter(self.warm))]
-            self.warm[key] = expiring if expires else bound, choice.config
+        if key is not None:
+            bound = self.function.bound(choice.kwargs)
+            self._keep(key, (self._expiring(key, bound) if expires else bound, choice.config))
 
 
 def runner_for(

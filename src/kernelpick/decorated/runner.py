@@ -96,7 +96,7 @@ class Runner:
         self._guard = Lock()
         self._space: Space | None
         self._written: dict[Hashable, Any] = {}  # the entries of the autotuner's `cache` that are ours
-        self._known: dict[Hashable, _Warm] = {}
+        self._known: dict[Hashable, Any] = {}  # a `_Warm` for each key
         self._reset()
         show_if_asked()
 
@@ -303,8 +303,7 @@ class Runner:
         record(self.live, call, configs, wishes=options_to_record(space.spec, options), launched=launched)
 
     def _key(self, call: Call, reads_sizes: bool) -> Hashable | None:
-        every = settings.tuning() or settings.record_dir() is not None  # these must see each new problem
-        reads_sizes |= every
+        reads_sizes |= (every := sees_every_problem())
         with self._guard:
             if self._bind is _unbound or reads_sizes > self._reads_sizes:
                 self._known.clear()
@@ -326,7 +325,7 @@ class Runner:
         direct = (
             None if choice.config.pre_hook else cast("Compiled", self.live).direct(compiled, choice.kwargs)
         )
-        direct = self._expiring(key, direct) if expires else direct
+        direct = self._expiring(key, direct or (lambda *_: None)) if expires else direct
         own, config = vars(self._autotuner), choice.config
         state, cached = state_of(config), own["cache"].get(entry)
         guards = [
@@ -337,19 +336,22 @@ class Runner:
             (Test.ATTRIBUTE_EQUALS, config, "__dict__", state),
         ]
         notes = (self._chosen, "config", config), (self, "_latest", config)
+        self._keep(key, _Warm(direct, guards, notes, choice, state, entry, cached))
+
+    def _keep(self, key: Hashable, decision: Any) -> None:
         with self._guard:
             if len(self._known) >= MOST_REMEMBERED:
                 self._known.pop(next(iter(self._known), None), None)
-            self._known[key] = _Warm(direct, guards, notes, choice, state, entry, cached)
+            self._known[key] = decision
 
-    def _expiring(self, key: Hashable, direct: Direct | None) -> Direct:
+    def _expiring(self, key: Hashable, direct: Callable[..., Any]) -> Callable[..., Any]:
         launches = itertools.count(1)
 
-        def launch(values: list[Any], grid: Any) -> Any:
+        def launch(*args: Any, **kwargs: Any) -> Any:
             if next(launches) == PATIENCE:
                 with self._guard:
                     self._known.pop(key, None)
-            return direct and direct(values, grid)
+            return direct(*args, **kwargs)
 
         return launch
 
@@ -378,6 +380,10 @@ class Runner:
                     self._rewritten, self._resolvers = {}, {}
                 self._rewritten[identity] = Space.of_configs(self.live.function, configs, space)
             return self._rewritten[identity], None
+
+
+def sees_every_problem() -> bool:
+    return settings.tuning() or settings.record_dir() is not None
 
 
 def _unbound(*args: Any, **kwargs: Any) -> tuple[Hashable, list[Any]]:
