@@ -33,6 +33,8 @@ def copy_arguments(arguments: Any, device: torch.device) -> Any:
 
 def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
     """Nested arguments, with each tensor replaced."""
+    if type(value) is int:  # most of a launch's are
+        return value
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, dict):
@@ -64,8 +66,6 @@ def storages_of(arguments: Any, device: torch.device) -> dict[int, torch.Untyped
     for _, tensor in named_tensors(arguments):
         if tensor.device != device or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             raise NotCopyableError(f"an argument is a {type(tensor).__name__} on {tensor.device}")
-        if tensor.layout is not torch.strided:
-            raise NotCopyableError("an argument is sparse")
         storage = tensor.untyped_storage()
         known = storages.get(storage.data_ptr(), storage)
         storages[storage.data_ptr()] = max(storage, known, key=torch.UntypedStorage.nbytes)
@@ -75,6 +75,8 @@ def storages_of(arguments: Any, device: torch.device) -> dict[int, torch.Untyped
 def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     """Every tensor in nested arguments, named by its dict key or its position."""
     if isinstance(value, torch.Tensor):
+        if value.layout is not torch.strided:
+            raise NotCopyableError("an argument is sparse")
         yield name, value
     elif isinstance(value, dict):
         for key, item in value.items():

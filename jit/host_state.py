@@ -6,7 +6,7 @@ import random
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from enum import Enum
 from functools import partial
 from types import FunctionType, MemberDescriptorType, SimpleNamespace
@@ -108,9 +108,10 @@ def _contents(value: Any) -> list[Any]:
 
 def storage_id(tensor: torch.Tensor) -> int | None:
     """None for a tensor with no memory of its own, such as a sparse one."""
-    with suppress(RuntimeError, NotImplementedError):
+    try:
         return int(tensor.untyped_storage()._cdata)
-    return None
+    except RuntimeError:
+        return None
 
 
 def is_index(tensor: torch.Tensor) -> bool:

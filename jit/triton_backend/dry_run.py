@@ -130,8 +130,10 @@ def dry_runs(
         given = PrivateCopy(arguments, lambda each: mode.like(each) if id(each) in own else each)
         with mode:
             result = function(**given.value, **config)
-        launches, calls = ([*map(partial(_standing_in, mode), it)] for it in (listed.launches, listed.calls))
         drops = any(each.requires_grad for each in tensors_in([each[1:3] for each in listed.recorded]))
+        placed = {id(each): each for each in (*listed.launches, *listed.calls)}
+        placed = {key: _standing_in(mode, each) for key, each in placed.items()}
+        launches, calls = ([placed[id(each)] for each in some] for some in (listed.launches, listed.calls))
         return DryRun(launches, calls, listed.unread, given.value, result, mode, given.changed, drops)
 
     runs: list[DryRun] = []

@@ -18,7 +18,6 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import kernelpick as kp
-from kernelpick.bundling.gather import Sources, gather
 from kernelpick.heuristics.pick.rules import PickOptions
 from kernelpick.jit.device import current_device
 from kernelpick.jit.triton_backend.counting.functions import LaunchCounter
@@ -320,6 +319,8 @@ def nesting(x, *, COPIES):
 
 
 def test_a_bundle_has_what_the_kernels_that_it_calls_may_choose(device, tmp_path, monkeypatch):
+    from kernelpick.bundling.gather import Sources, gather  # it imports pandas
+
     monkeypatch.setenv("KERNELPICK_RECORD", str(tmp_path))
     monkeypatch.setitem(vars(tritons_kernel), "do_bench", lambda launch, quantiles: [1, 1, 1])
     assert nesting(torch.ones(9, device=device)).tolist() == [4] * 9

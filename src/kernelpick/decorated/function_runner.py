@@ -163,7 +163,7 @@ class FunctionTrials(KernelTrials):
                 bits(place).copy_(torch.where(result.isnan(), bits(place), bits(result)))
 
     def _vote(self, variants: Sequence[Variant], places: Sequence[int]) -> dict[int, str]:
-        raised = dict(self._raised)
+        raised, self._given = dict(self._raised), None  # which frees the copies that were timed
         try:
             return super()._vote(variants, places)
         except Exception as error:
