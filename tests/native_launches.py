@@ -11,6 +11,7 @@ import os
 import sys
 import tempfile
 import traceback
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -33,6 +34,7 @@ gpu = import_module(f"{VENDOR}_stand_in.device")
 # ruff: noqa: E402
 import kernelpick as kp
 from kernelpick.jit import plan as plans
+from kernelpick.jit.meta_tensors import OnMeta, addressed
 from kernelpick.jit.tensors import torch_dtype
 from kernelpick.jit.triton_backend import live, native
 from kernelpick.jit.triton_backend.launch import _encoded
@@ -40,7 +42,7 @@ from kernelpick.runtime import engine as engines
 
 HIP = VENDOR == "hip"
 CONFIG = triton.Config({"BLOCK": 32}, num_warps=2)
-STEP = tl.constexpr(1)
+STEP, STEPS = tl.constexpr(1), tl.constexpr([1])
 X = torch.zeros(64)
 
 
@@ -132,6 +134,7 @@ def equal_keys_mean_equal_binaries():
     edges = [sign * 2**bits + step for sign in (1, -1) for bits in (31, 32, 63) for step in (-16, -1, 0, 1)]
     tensors = [X, X[1:], X[4:], X.half(), X.int(), X[:0], ranged, large, large[16:17], X.byte()]
     tensors += [torch.nn.Parameter(X), X.as_subclass(Subclass), triton.reinterpret(X, tl.int32)]
+    tensors += map(addressed, (X, X[1:]))
     simple = [
         None,
         True,
@@ -248,13 +251,119 @@ def errors_are_tritons():
             refused(ValueError, "cpu tensor", kernel[1,], X, 5)
 
 
+@contextmanager
+def silence():
+    """Nothing may reach stderr, where torch's C interface logs its errors, or be warned of."""
+    usual = os.dup(2)
+    with tempfile.TemporaryFile() as file, warnings.catch_warnings(action="error", category=UserWarning):
+        os.dup2(file.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(usual, 2)
+            os.close(usual)
+        file.seek(0)
+        assert not (said := file.read()), said
+
+
+def tensors_without_memory():
+    whole = torch.zeros(128)
+    view, weight = whole[64:], torch.zeros(64)
+    FILL.compare((1,), view, 5)
+    whole.untyped_storage().resize_(0)
+    with planted("unreachable", view.data_ptr()):
+        refused(ValueError, "cannot be accessed", FILL.ours[1,], view, 5)
+    FILL.compare((1,), X[:0], 5)
+
+    # A dry run's tensors have no address to launch with. Those that have values are on the host.
+    engine, x, mode = kp.engine("rms_norm"), torch.zeros(4, 64), OnMeta(guesses=False)
+    plan, stand_in = engine.plan(x, weight, None, x.clone()), mode.like(x)
+    with (
+        mock.patch.object(driver.active, "get_active_torch_device", lambda: torch.device("cuda", 0)),
+        mock.patch.object(plans, "_kernels", {}),
+    ):
+        elsewhere = engine.plan(x, weight, None, x.clone())
+    kp.ops.rms_norm(x, weight)
+    with silence(), mode:
+        for call, args in [
+            (FILL.ours[1,], (stand_in, 5)),
+            (kp.ops.rms_norm, (stand_in, weight)),
+            (plan.launch, (stand_in, weight, None, x, None)),
+            (elsewhere.launch, (x, weight, None, x, None)),
+        ]:
+            refused(Exception, None, call, *args)
+
+
+def defaults_and_edited_arguments():
+    def preset(x, n, BLOCK: tl.constexpr = 64):
+        tl.store(x + tl.arange(0, BLOCK), n)
+
+    pair = Pair(preset)
+    pair.compare((1,), X, 5)
+    refused(kp.KernelpickError, "BLOCK, which its configs choose", pair.ours[1,], X, 5, BLOCK=64)
+    bind = live.LiveKernel(pair.theirs).binder((), sizes=False, strides=False)
+    assert live._bind(*bind.args, X, 5)[0] != live._bind(*bind.args, X, 5, 64)[0]
+
+    def grid(meta):
+        FILL.ours[3,](X, 7)
+        pair.ours._runner._forget()
+        meta["n"] = 1000 + meta["n"]
+        return (2,)
+
+    pair.compare((1,), X, 5)
+    launches = seen(pair.ours[grid], X, 5)
+    assert launches == seen(pair.theirs[grid], X, 5, **CONFIG.all_kwargs())
+    assert launches[1]["args"][1] == (1005).to_bytes(4, "little").hex()
+
+
+def what_only_tritons_run_sees():
+    def listed(x, BLOCK: tl.constexpr):
+        tl.store(x + tl.arange(0, BLOCK), STEP + STEPS[0])
+
+    pair = Pair(listed)
+    pair.compare((1,), X)
+    for name, edit in [
+        ("STEP", mock.patch.object(STEP, "value", 2)),
+        ("STEPS", mock.patch.object(STEPS, "value", STEPS.value)),
+    ]:
+        with edit:
+            STEPS.value[0] += name == "STEPS"
+            refused(RuntimeError, f"{name} has changed", pair.ours[1,], X)
+    STEPS.value[0] -= 1
+
+    # A binary from a custom pipeline must go with its hook.
+    pair = Pair(fill)
+    with mock.patch.object(knobs.runtime, "add_stages_inspection_hook", lambda *_: ("own", "0")):
+        pair.ours[1,](X, 5)
+    assert pair.ours[1,](X, 5) is pair.ours.fn[1,](X, 5, **CONFIG.all_kwargs())
+
+    pair = Pair(fill)
+    pair.ours.fn.run = mock.Mock(wraps=pair.ours.fn.run)
+    for _ in range(3):
+        pair.ours[1,](X, 5)
+    assert pair.ours.fn.run.call_count == 3
+
+
+def a_newer_triton_makes_the_keys():
+    """It may specialise on more than the C code knows of."""
+    with (
+        mock.patch.object(triton, "__version__", "3.10.0"),
+        mock.patch.object(native, "_build", functools.cache(native._build.__wrapped__)),
+        silence(),
+    ):
+        pair = Pair(fill)
+        pair.compare((2,), X, 5, native_too=False)
+        assert "_describe" in python_calls(lambda: pair.ours[2,](X, 5))
+
+
 def python_calls(call):
     """The project's functions that the call runs."""
     found = []
     sys.setprofile(lambda frame, event, _: event == "call" and found.append(frame))
     call()
     sys.setprofile(None)
-    return [each.f_code.co_name for each in found if each.f_globals["__name__"].startswith("kernelpick")]
+    ours = [each for each in found if each.f_globals.get("__name__", "").startswith("kernelpick")]
+    return [each.f_code.co_name for each in ours]
 
 
 def a_warm_call_runs_no_python_and_leaks_nothing():
@@ -523,16 +632,18 @@ def without_a_c_compiler():
     x, weight = torch.zeros(4, 64), torch.zeros(64)
     engine, out = kp.engine("rms_norm"), torch.zeros(4, 64)
     wanted = seen(engine, x, weight, None, out)
-    with (
-        mock.patch.object(native, "compile_module_from_src", side_effect=RuntimeError("no cc")),
-        mock.patch.object(native, "_build", functools.cache(native._build.__wrapped__)),
-        mock.patch.object(plans, "_kernels", {}),
-        pytest.warns(match="cannot build the launcher"),
-    ):
-        Pair(fill).compare((2,), X, 5, native_too=False)
-        engine.configure()
-        assert [seen(engine, x, weight, None, out) for _ in range(2)] == [wanted] * 2
-        assert not engine._plans.warm
+    for error, serving in [(RuntimeError, ""), (ImportError, ""), (RuntimeError, "1")]:
+        with (
+            mock.patch.object(native, "compile_module_from_src", side_effect=error("no cc")),
+            mock.patch.object(native, "_build", functools.cache(native._build.__wrapped__)),
+            mock.patch.object(plans, "_kernels", {}),
+            mock.patch.dict(os.environ, KERNELPICK_NO_COMPILE=serving),
+            silence() if serving else pytest.warns(match="cannot build the launcher"),
+        ):
+            Pair(fill).compare((2,), X, 5, native_too=False)
+            engine.configure()
+            assert [seen(engine, x, weight, None, out) for _ in range(2)] == [wanted] * 2
+            assert not engine._plans.warm
     engine.configure()
 
 

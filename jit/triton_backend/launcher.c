@@ -35,7 +35,7 @@ static Outcome decline(void) {
 typedef struct { int id; _Alignas(8) unsigned value[16]; } Attribute;  // CUlaunchAttribute
 typedef struct { unsigned grid[3], block[3], shared; void *stream; Attribute *attributes; unsigned count; } Config;
 enum { COOPERATIVE = 2, CLUSTER_SIZE = 4, CLUSTER_POLICY = 5, DEPENDENT_LAUNCH = 6 };  // attributes
-enum { SPREAD = 1, DEVICE_POINTER = 3, STRIDED = 0 };
+enum { SPREAD = 1, DEVICE_POINTER = 3, STRIDED = 0, CUDA = 1 };
 
 static struct {
   int (*address)(void *, void **), (*dim)(void *, int64_t *), (*sizes)(void *, int64_t **),
@@ -72,20 +72,27 @@ METHOD(use_driver) {
 
 // ---- Tensors
 
-typedef struct { void *handle; uint64_t address; int32_t device_type, device_index; } Tensor;
+typedef struct { int32_t type, index; } Device;
+typedef struct { void *handle; uint64_t address; Device device; } Tensor;
 
-// False for a subclass, which may redefine anything, and for a tensor with no plain memory.
+// False for a subclass, which may redefine anything, and for a tensor with no plain memory on the host or a GPU.
 static bool read_tensor(PyObject *object, Tensor *tensor) {
   if ((PyObject *)Py_TYPE(object) != tensor_type && (PyObject *)Py_TYPE(object) != parameter_type) return false;
   void *handle = tensor->handle = (void **)object + handle_at;
   int32_t layout;
-  return !torch.layout(handle, &layout) && layout == STRIDED && !torch.device_type(handle, &tensor->device_type) &&
-         !torch.device_index(handle, &tensor->device_index) && !torch.address(handle, (void **)&tensor->address);
+  return !torch.layout(handle, &layout) && layout == STRIDED && !torch.device_type(handle, &tensor->device.type) &&
+         tensor->device.type <= CUDA && !torch.device_index(handle, &tensor->device.index) &&
+         !torch.address(handle, (void **)&tensor->address);
 }
 
-static bool read_address(PyObject *object, uint64_t *address) {
+static bool read_on(Device device, PyObject *object, Tensor *tensor) {
+  return read_tensor(object, tensor) && tensor->device.type == device.type && tensor->device.index == device.index;
+}
+
+// What is not a plain tensor on the device is asked for its address. A dry run's tensors give none.
+static bool read_address(Device device, PyObject *object, uint64_t *address) {
   Tensor tensor;
-  if (read_tensor(object, &tensor)) return *address = tensor.address, true;
+  if (read_on(device, object, &tensor)) return *address = tensor.address, true;
   PyObject *found = PyObject_CallMethodNoArgs(object, s_data_ptr);
   *address = found ? PyLong_AsUnsignedLongLong(found) : 0;
   Py_XDECREF(found);
@@ -111,8 +118,11 @@ typedef struct {
   int count, map_count;
   const char *format;  // what is left of it
   PyObject *kernel;
+  Device device;
   const uint64_t *addresses;  // of a plan's tensors, or NULL
 } Packed;
+
+static Device device_of(PyObject *kernel) { return (Device){INT(kernel, K_DEVICE_TYPE), INT(kernel, K_DEVICE)}; }
 
 static bool check(int status) {
   if (!status) return true;
@@ -149,14 +159,14 @@ static uint64_t address_in_plan(Packed *packed, PyObject *buffer) {
 static bool pack_pointer(Packed *packed, PyObject *value) {
   Tensor tensor;
   uint64_t address;
+  int64_t storage;
   if (packed->addresses && PyTuple_Check(value)) return push(packed, address_in_plan(packed, value));
   if (value == Py_None) return push(packed, 0);
   if (PyLong_Check(value)) return push(packed, PyLong_AsUnsignedLongLong(value)) && !PyErr_Occurred();
-  if (read_tensor(value, &tensor) && tensor.device_type == INT(packed->kernel, K_DEVICE_TYPE) &&
-      tensor.device_index == INT(packed->kernel, K_DEVICE))
+  if (read_on(packed->device, value, &tensor) && !torch.storage(tensor.handle, &storage) && storage)
     return push(packed, tensor.address);
-  // Pinned memory, or another GPU's: the driver says whether this GPU can reach it, and where.
-  return read_address(value, &address) &&
+  // Pinned, freed or another GPU's memory: the driver says whether this GPU can reach it, and where.
+  return read_address(packed->device, value, &address) &&
          !(address && driver.pointer_attribute(&address, DEVICE_POINTER, address)) && push(packed, address);
 }
 
@@ -225,7 +235,7 @@ static Outcome launch(PyObject *kernel, PyObject *const *head, PyObject *const *
                       const uint64_t *addresses) {
   Packed packed;
   packed.count = packed.map_count = 0, packed.kernel = kernel, packed.addresses = addresses;
-  packed.format = PyBytes_AS_STRING(AT(kernel, K_FORMAT));
+  packed.format = PyBytes_AS_STRING(AT(kernel, K_FORMAT)), packed.device = device_of(kernel);
   if (!has_context(kernel)) return FAILED;
   if (!pack(&packed, values, count)) return DECLINED;
   push(&packed, 0), push(&packed, 0);  // Triton's two scratch buffers, which such a kernel does not use
@@ -270,7 +280,7 @@ METHOD(launch_kernel) {
 typedef struct { int64_t words[MOST_WORDS]; int count; PyObject *objects; } Key;
 
 // Each part of a key starts with its tag, which says how many words follow.
-enum { MISSING, NONE, BOOLEAN, INTEGER, FLOAT, TENSOR, TUPLE, OBJECT, VALUE = 16 };
+enum { MISSING, NONE, BOOLEAN, INTEGER, FLOAT, TENSOR, TUPLE, OBJECT, DEFAULT, VALUE = 16 };
 
 static bool add(Key *key, int64_t word) {
   if (key->count == MOST_WORDS) return false;
@@ -346,6 +356,8 @@ enum { P_STEPS, P_STREAM, P_EXTENTS, P_NEEDED, P_OUTPUTS, P_WORKSPACE, P_ALLOCAT
 enum { E_PLACE, E_NAME, E_ITEMSIZE, E_BYTES };
 enum { O_PLACE, O_LAYOUT };  // the layout is the allocator's three arguments
 
+static Device device_of_steps(PyObject *steps) { return device_of(AT(ITEMS(steps)[0], S_KERNEL)); }
+
 // `addresses` has the workspace's at -1.
 static bool launch_all(PyObject *steps, PyObject *current_stream, const uint64_t *addresses) {
   PyObject *stream = PyObject_CallNoArgs(current_stream);
@@ -363,13 +375,16 @@ static bool launch_all(PyObject *steps, PyObject *current_stream, const uint64_t
 
 // launch_steps(steps, current_stream, tensors, workspace) is a plan's launcher, which checks nothing.
 METHOD(launch_steps) {
-  uint64_t addresses[MOST_VALUES + 1];
+  Py_ssize_t given = PyObject_Length(args[2]);
+  if (given < 0) return NULL;
+  uint64_t addresses[1 + given];
+  Device device = device_of_steps(args[0]);
   for (Py_ssize_t step = 0; step < LENGTH(args[0]); step++) {
     PyObject *used = AT(ITEMS(args[0])[step], S_USED);
     for (Py_ssize_t place = 0; place < LENGTH(used); place++) {
       long long index = INT(used, place);
       PyObject *tensor = index < 0 ? Py_NewRef(args[3]) : PySequence_GetItem(args[2], index);
-      bool ok = tensor && read_address(tensor, &addresses[1 + index]);
+      bool ok = tensor && read_address(device, tensor, &addresses[1 + index]);
       Py_XDECREF(tensor);
       if (!ok) return NULL;
     }
@@ -392,7 +407,7 @@ static PyObject *key_of_call(PyObject *const *args, Py_ssize_t count, Memory *me
              : read_tensor(given, &tensor) && !is_true(PyObject_GetAttr(given, s_is_nested)) &&
                    !is_true(PyObject_CallMethodNoArgs(given, s_is_neg)) &&
                    add_tensor(&key, &tensor, ALIGNED | SIZES | STRIDES, &memory->storages[place]) &&
-                   add(&key, (int64_t)tensor.device_type << 32 | (uint32_t)tensor.device_index) &&
+                   add(&key, (int64_t)tensor.device.type << 32 | (uint32_t)tensor.device.index) &&
                    !torch.offset(tensor.handle, &memory->offsets[place]);
     memory->addresses[1 + place] = tensor.address;
   }
@@ -431,7 +446,7 @@ static bool may_run(PyObject *plan, PyObject **tensors, Memory *memory) {
 
 static PyObject *allocate(PyObject *plan, PyObject *const *layout, uint64_t *address) {
   PyObject *made = PyObject_Vectorcall(AT(plan, P_ALLOCATE), layout, 3, NULL);
-  if (made && !read_address(made, address)) Py_CLEAR(made);
+  if (made && !read_address(device_of_steps(AT(plan, P_STEPS)), made, address)) Py_CLEAR(made);
   return made;
 }
 
@@ -542,10 +557,14 @@ static PyObject *key_of_launch(PyObject *signature, PyObject *const *args, Py_ss
   }
   ok = ok && add(&key, MISSING);  // ends the options
   for (Py_ssize_t place = 0; ok && place < total; place++) {
-    if (!values[place]) values[place] = AT(defaults, place);
+    if (!values[place]) {  // a config may replace a default, but not an argument
+      values[place] = AT(defaults, place);
+      ok = add(&key, DEFAULT);
+    }
     int mode = PyBytes_AS_STRING(AT(signature, F_MODES))[place];
-    ok = values[place] == AT(signature, F_MISSING) ? add(&key, MISSING)
-                                                   : add_argument(&key, values[place], mode, AT(signature, F_DESCRIBE));
+    ok = ok && (values[place] == AT(signature, F_MISSING)
+                    ? add(&key, MISSING)
+                    : add_argument(&key, values[place], mode, AT(signature, F_DESCRIBE)));
   }
   return finish(&key, ok);
 }
@@ -586,14 +605,19 @@ static bool all_hold(PyObject *guards) {
   return true;
 }
 
-// Gives a new reference to the grid, after calling it with the arguments by name if it is a function.
-static PyObject *grid_of(PyObject *direct, PyObject *grid, PyObject **values) {
+// Gives a new reference to the grid. A function gets the values in a new dict, `named`, and Triton launches with
+// what it leaves there.
+static PyObject *grid_of(PyObject *direct, PyObject *grid, PyObject **values, PyObject **named) {
   if (!PyCallable_Check(grid)) return Py_NewRef(grid);
-  PyObject *names = AT(direct, D_NAMES), *named = PyDict_Copy(AT(direct, D_NAMED));
-  for (Py_ssize_t place = 0; named && place < LENGTH(names); place++)
-    if (PyDict_SetItem(named, AT(names, place), values[place])) Py_CLEAR(named);
-  if (named) Py_SETREF(named, PyObject_CallOneArg(grid, named));
-  return named;
+  PyObject *names = AT(direct, D_NAMES);
+  Py_ssize_t count = LENGTH(names), at = 0;
+  if (!(*named = PyDict_Copy(AT(direct, D_NAMED)))) return NULL;
+  for (Py_ssize_t place = 0; place < count; place++)
+    if (PyDict_SetItem(*named, AT(names, place), values[place])) return NULL;
+  grid = PyObject_CallOneArg(grid, *named);
+  if (PyDict_GET_SIZE(*named) >= count)
+    for (Py_ssize_t place = 0; place < count; place++) PyDict_Next(*named, &at, NULL, &values[place]);
+  return grid;
 }
 
 // `call` holds the values after room for the arguments that Triton's launcher takes before them.
@@ -606,7 +630,7 @@ static PyObject *launch_direct(PyObject *direct, PyObject *given_grid, PyObject 
   memcpy(call + FIXED, ITEMS(AT(direct, D_FIXED)), (HEAD - FIXED) * sizeof *call);
   memset(call, 0, FIXED * sizeof *call);
   call[STREAM] = PyObject_CallOneArg(AT(direct, D_STREAM), AT(direct, D_DEVICE));
-  PyObject *grid = call[STREAM] ? grid_of(direct, given_grid, values) : NULL;
+  PyObject *named = NULL, *grid = call[STREAM] ? grid_of(direct, given_grid, values, &named) : NULL;
   Py_ssize_t axes = grid ? PyObject_Length(grid) : -1;
   bool ok = axes >= 0;
   for (int axis = 0; ok && axis < 3; axis++)
@@ -619,6 +643,7 @@ static PyObject *launch_direct(PyObject *direct, PyObject *given_grid, PyObject 
   }
   for (int place = 0; place < FIXED; place++) Py_XDECREF(call[place]);
   Py_XDECREF(grid);
+  Py_XDECREF(named);
   return outcome == DONE ? Py_NewRef(AT(direct, D_COMPILED)) : NULL;
 }
 

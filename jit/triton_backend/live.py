@@ -15,6 +15,7 @@ from triton.backends.compiler import BaseBackend
 from triton.compiler import make_backend
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.errors import TritonError
+from triton.language import constexpr
 from triton.runtime import driver
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
@@ -146,8 +147,9 @@ class LiveKernel:
     def direct(self, compiled: Any, config: Mapping[str, Any]) -> Direct | None:
         """A launch of what Triton has just compiled and run, for calls with the same key and config."""
         jit, runtime, device = self._jit, knobs.runtime, self.device_index()
-        plain = self.wrapped is jit and type(jit).run is JITFunction.run
-        if not (plain and hasattr(compiled, "function") and self._library()) or device is None:
+        plain = self.wrapped is jit and type(jit).run is JITFunction.run and "run" not in vars(jit)
+        altered = runtime.add_stages_inspection_hook or knobs.compilation.instrumentation_mode
+        if altered or device is None or not (plain and hasattr(compiled, "function") and self._library()):
             return None
         # Profilers' hooks, and the error for an edited global, are Triton's to see to.
         settings = [(jit, "debug"), (runtime, "debug"), (knobs.compilation, "instrumentation_mode")]
@@ -158,11 +160,12 @@ class LiveKernel:
             (Test.ATTRIBUTE_EQUALS, runtime, "add_stages_inspection_hook", None),
             (Test.ATTRIBUTE_EQUALS, jit, "pre_run_hooks", []),
             *((Test.ATTRIBUTE_EQUALS, owner, name, getattr(owner, name)) for owner, name in settings),
-            *(
-                (Test.ITEM_IS, scope, name, scope[name])
-                for (name, _), (_, scope) in jit.used_global_vals.items()
-            ),
         ]
+        for (name, _), (copied, scope) in jit.used_global_vals.items():
+            guards.append((Test.ITEM_IS, scope, name, value := scope[name]))
+            if isinstance(value, constexpr) and isinstance(copied, constexpr):  # it may be edited in place
+                held = value.value if isinstance(value.value, Hashable) else copied.value
+                guards.append((Test.ATTRIBUTE_EQUALS, value, "value", held))
         run = compiled.run
         ours = isinstance(run, native.Launcher)
         return native.Direct(  # type: ignore[return-value]
@@ -197,7 +200,7 @@ def _mode(param: Any) -> int:
 
 
 def _bind(signature: native.Signature, /, *args: Any, **kwargs: Any) -> tuple[Hashable, list[Any]]:
-    """As the C code's `bind`, for the interpreter."""
+    """As the C code's `bind`, for where that is not used."""
     star, options = signature.star, []
     given = dict(enumerate(args) if star < 0 else [*enumerate(args[:star]), (star, args[star:])])
     for name, value in kwargs.items():
@@ -205,10 +208,11 @@ def _bind(signature: native.Signature, /, *args: Any, **kwargs: Any) -> tuple[Ha
             options.append((name, repr(value)))
         elif given.setdefault(place, value) is not value or place < len(args):
             raise TypeError(f"{name} is given twice")
+    head = signature.device(), frozenset(given), *options
     values = [given.pop(place, default) for place, default in enumerate(signature.defaults)]
     if given:
         raise TypeError("there are too many arguments")
-    return (signature.device(), *options, *map(signature.describe, values, signature.modes)), values
+    return (*head, *map(signature.describe, values, signature.modes)), values
 
 
 def _describe(backend: Any, value: Any, mode: int) -> tuple[Any, ...]:

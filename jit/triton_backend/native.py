@@ -5,13 +5,14 @@ what the C code reads, field by field.
 """
 
 import ctypes
+import logging
 import re
 import struct
-import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial
 from pathlib import Path
+from subprocess import CalledProcessError
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ from triton.runtime.build import compile_module_from_src
 
 from kernelpick.forks import Lock
 from kernelpick.jit.backend import NEWEST_TRITON, numbers_of
-from kernelpick.jit.triton_backend.own_cache import guard_again, is_guarded
+from kernelpick.jit.triton_backend.own_cache import guard_again, is_guarded, may_compile
 from kernelpick.variants.errors import warn
 
 MOST_VALUES, _MOST_MAPS = 254, 16  # that the C code has room for, beside Triton's two scratch buffers
@@ -138,14 +139,17 @@ def library() -> Any:
 
 @cache
 def _build() -> Any:
+    if numbers_of(triton.__version__)[:2] > NEWEST_TRITON:  # it may specialise or launch in another way
+        return None
     try:
         source = Path(__file__).with_name("launcher.c").read_text(encoding="utf-8")
-        module = compile_module_from_src(source, "kernelpick_launcher", ccflags=["-O1"])
+        module = compile_module_from_src(source, "kernelpick_launcher", ccflags=["-O1", "-DNDEBUG"])
         readers = _addresses(torch._C.__file__, (f"aoti_torch_get_{name}" for name in _TORCH.split()))
         probe = torch.Tensor()
         handle = [*(ctypes.c_void_p * 4).from_address(id(probe))].index(probe._cdata)
-    except (OSError, RuntimeError, subprocess.CalledProcessError, AttributeError, ValueError) as error:
-        warn(f"cannot build the launcher ({error}), so launches are slower; see `kernelpick doctor`")
+    except (OSError, RuntimeError, ImportError, CalledProcessError, AttributeError, ValueError) as error:
+        tell = warn if may_compile() else logging.getLogger("kernelpick").info  # a server needs no compiler
+        tell(f"cannot build the launcher ({error}), so launches are slower; see `kernelpick doctor`")
         return None
     module.use_torch(readers, handle, torch.Tensor, torch.nn.Parameter, increment_version)
     return module
@@ -165,7 +169,7 @@ def _use_driver(launcher: type) -> None:
 
 def kernel_for(launcher: type, source: Any, metadata: Any) -> Kernel | None:
     """For the current device. None if only Triton's `launcher` will do, as with scratch memory."""
-    if launcher.__name__ not in _DRIVERS or numbers_of(triton.__version__)[:2] > NEWEST_TRITON:
+    if launcher.__name__ not in _DRIVERS or library() is None:
         return None
     amd, ctas = metadata.target.backend == "hip", metadata.num_ctas
     cooperative, dependent = metadata.launch_cooperative_grid, getattr(metadata, "launch_pdl", False)
@@ -181,8 +185,6 @@ def kernel_for(launcher: type, source: Any, metadata: Any) -> Kernel | None:
     codes = "".join(_codes(source.signature.values()))
     if "?" in codes or len(codes) > MOST_VALUES or not codes.count("M") == len(forms) <= _MOST_MAPS:
         return None
-    if library() is None:
-        return None
     _use_driver(launcher)
     expand = sys.modules[launcher.__module__].make_tensordesc_arg
     unused = (None,) * (expand.__code__.co_argcount - 2)
@@ -190,7 +192,7 @@ def kernel_for(launcher: type, source: Any, metadata: Any) -> Kernel | None:
     return Kernel(
         f"{codes})".encode(),
         tuple(partial(_expand, expand, (form, *unused)) for form in forms),
-        metadata.num_warps * metadata.target.warp_size,
+        metadata.num_warps * metadata.warp_size,
         metadata.shared,
         ctas,
         bool(cooperative),

@@ -62,6 +62,11 @@ def is_guarded() -> bool:
     return _guard.get() is not None
 
 
+def may_compile() -> bool:
+    guard = _guard.get()
+    return guard is None or guard.may_compile()
+
+
 def guard_again() -> Callable[[], AbstractContextManager[None]]:
     """Makes a guard like the present one, if there is one, for work that is put off."""
     guard = _guard.get()

@@ -20,6 +20,7 @@ SHARED = [
     "every_type_of_argument",
     "grids",
     "errors_are_tritons",
+    "tensors_without_memory",
     "a_warm_call_runs_no_python_and_leaks_nothing",
     "hooks_and_edits_are_noticed",
     "patched_kernels",
@@ -30,6 +31,9 @@ CUDA = [
     "attributes_descriptors_and_scratch",
     "plans_with_descriptors",
     "a_new_thread_gets_a_context",
+    "defaults_and_edited_arguments",
+    "what_only_tritons_run_sees",
+    "a_newer_triton_makes_the_keys",
     "without_a_c_compiler",
     "gluon_kernels",
 ]
