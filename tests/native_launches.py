@@ -34,9 +34,10 @@ gpu = import_module(f"{VENDOR}_stand_in.device")
 # ruff: noqa: E402
 import kernelpick as kp
 from kernelpick.jit import plan as plans
-from kernelpick.jit.meta_tensors import OnMeta, addressed
+from kernelpick.jit.meta_tensors import OnMeta, layout_of
 from kernelpick.jit.tensors import torch_dtype
 from kernelpick.jit.triton_backend import live, native
+from kernelpick.jit.triton_backend.arguments import stand_in
 from kernelpick.jit.triton_backend.launch import _encoded
 from kernelpick.runtime import engine as engines
 
@@ -134,7 +135,7 @@ def equal_keys_mean_equal_binaries():
     edges = [sign * 2**bits + step for sign in (1, -1) for bits in (31, 32, 63) for step in (-16, -1, 0, 1)]
     tensors = [X, X[1:], X[4:], X.half(), X.int(), X[:0], ranged, large, large[16:17], X.byte()]
     tensors += [torch.nn.Parameter(X), X.as_subclass(Subclass), triton.reinterpret(X, tl.int32)]
-    tensors += map(addressed, (X, X[1:]))
+    tensors += [stand_in(layout_of(each)) for each in (X, X[1:])]
     simple = [
         None,
         True,
