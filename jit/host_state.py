@@ -152,6 +152,7 @@ class Originals:
         self._variables = [(get, put, get()) for get, put in used.variables]
         self._generators: dict[int, tuple[Callable[[], Any], Callable[[Any], Any], Any]] = {}
         self.drew = False
+        self.guessed = False  # a dry run made up values, so nothing that it cached is right
         self.keep(torch.default_generator)
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             self.keep(torch.cuda.default_generators[torch.cuda.current_device()])
@@ -230,12 +231,12 @@ def leaving_no_trace(arguments: Mapping[str, Any], used: Globals) -> Iterator[Or
         torch.set_autocast_cache_enabled(caches)
         originals.restore()
         for table, before in tables:
-            _drop_meta_tensors(table, before)
+            _drop_dry_entries(table, before, every=originals.guessed)
 
 
-def _drop_meta_tensors(table: dict[Any, Any], before: Mapping[Any, Any]) -> None:
-    """Those that a dry run has cached where a real call would find them. Other threads' entries stay."""
+def _drop_dry_entries(table: dict[Any, Any], before: Mapping[Any, Any], *, every: bool) -> None:
+    """What a dry run has cached where a real call would find it: its tensors, or `every` new entry."""
     for key, value in table.copy().items():
-        is_new = value is not before.get(key)
-        if is_new and "meta" not in repr(key) and any(each.is_meta for each in tensors_in(value)):
+        is_new = value is not before.get(key) and "meta" not in repr(key)
+        if is_new and (every or any(each.is_meta for each in tensors_in(value))):
             table.update({key: before[key]}) if key in before else table.pop(key)

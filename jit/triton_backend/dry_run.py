@@ -138,8 +138,12 @@ def dry_runs(
 
     runs: list[DryRun] = []
     guesses = False
-    untraced = leaving_no_trace(arguments, used or Globals())
-    with skipping_launches(target), untraced, torch.inference_mode(False), torch.set_grad_enabled(grad):
+    with (
+        skipping_launches(target),
+        leaving_no_trace(arguments, used or Globals()) as originals,
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad),
+    ):
         while len(runs) < len(configs):
             mode, config = OnMeta(guesses), configs[len(runs)]
             try:
@@ -150,7 +154,7 @@ def dry_runs(
                     raise UnreadableError(
                         f"the launches of {function.__name__}, which raises {error!r} on meta tensors{shown}"
                     ) from error
-                guesses = True
+                guesses = originals.guessed = True
     return runs
 
 

@@ -81,7 +81,8 @@ def test_a_function_that_sorts_tokens_is_tuned_and_its_model_serves_unseen_sizes
 ):
     with monkeypatch.context() as patch:
         patch.setenv("KERNELPICK_TUNE", "1")
-        if scale == 1:  # comparing results would take most of the interpreter's time
+        if scale == 1:  # comparing results and sampling would take most of the interpreter's time
+            patch.setattr(Trials, "_race", lambda _, launches: [*range(1, len(launches) + 1)])
             patch.setattr("kernelpick.jit.vote._Vote.run", lambda *args: {})
         example = load(ROOT / "examples", "moe_table")
         for tokens in (1, 2, 4, 7, 12, 20, 33, 48):

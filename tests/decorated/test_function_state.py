@@ -77,6 +77,17 @@ def test_globals_keep_nothing_of_other_runs(x):
     assert (cached(x).unique().tolist(), calls, was_timed(cached)) == ([4], 1, True)
 
 
+def test_a_value_that_a_dry_run_made_up_is_not_cached(x):
+    lengths = {}
+
+    @blocks
+    def head(x, length, *, BLOCK):
+        return plus(x, x, BLOCK)[: lengths.setdefault(x.shape, int(length))]
+
+    kp.rank(head, None, args := (x, torch.tensor(5, device=x.device)))
+    assert len(head(*args)) == 5
+
+
 def test_a_method_changes_its_object_once(x):
     @dataclass(slots=True)
     class Cache:
