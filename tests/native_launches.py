@@ -242,7 +242,8 @@ def errors_are_tritons():
     for args in [(X,), (X, 2**64), (X.to_sparse(), 5), (X, "5", 1)]:
         refused(Exception, None, FILL.ours[1,], *args)
     with planted("launch_status", 1):
-        refused(RuntimeError, "Triton Error.*planted", FILL.ours[1,], X, 5)
+        for kernel in (FILL.ours, Pair(fill).ours):
+            assert refused(RuntimeError, "Triton Error.*planted", kernel[1,], X, 5).value.__context__ is None
     # With tensors taken for the GPU's, only another type's address is shown to the driver.
     with planted("unreachable", X.data_ptr()):
         assert all("cpu tensor?" in each for each in errors((1,), X.as_subclass(Subclass), 5))

@@ -124,9 +124,12 @@ class Runner:
         """For the calls that C code leaves, or all where there is none."""
         try:
             key, values = self._bind(*args, **kwargs)
-            direct, _, _, choice, state, entry, cached = self._known[key]
-        except (KeyError, TypeError):  # Triton words the error, if the arguments are at fault
+            warm = self._known.get(key)
+        except TypeError:  # Triton words the error, if the arguments are at fault
+            warm = None
+        if warm is None:
             return self._first(args, kwargs, grid, warmup=False)
+        direct, _, _, choice, state, entry, cached = warm
         own, config = self._autotuner.__dict__, choice.config
         if (
             own["fn"] is not self._fn
