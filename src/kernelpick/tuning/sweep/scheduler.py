@@ -82,6 +82,12 @@ class Scheduler:
             each.cancel()
         budget.note_compiling(compiling, len(self._used) - used)
 
+    def cancel_compiles(self) -> None:
+        """Those that were ordered for batches which the budget did not reach would hold up later ones."""
+        for request in [request for request, binary in self._pending.items() if not binary.done()]:
+            self._pending.pop(request).cancel()
+        self._compiling.clear()
+
     def _job(self, batch: Batch) -> Job:
         """Starts compiling the binaries that are new."""
         space, options, devices = self._space, self._options, self._cluster.devices

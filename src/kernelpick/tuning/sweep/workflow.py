@@ -90,6 +90,7 @@ class SweepSession:
         fresh = folder.outcomes[resumed:]
         rate = len(fresh) / (sum(each.cost for each in fresh) * len(self._cluster.devices) or math.inf)
         for batch in _leaders_on(space, large, folder.outcomes):
+            scheduler.cancel_compiles()
             for found in scheduler.measure([batch], Clock(LARGE_SECONDS, 0, 1)):
                 folder.append(found, clock.spent)
         clock.total = max(budget, clock.spent + RETIMING * budget / 2)
