@@ -4,7 +4,6 @@ import itertools
 import math
 from dataclasses import replace
 
-import gluon_stand_in
 import numpy as np
 import pytest
 import torch
@@ -32,12 +31,9 @@ def engine():
 
 
 @pytest.fixture
-def hopper(device, monkeypatch):
-    """With no GPU, Gluon kernels run in a stand-in."""
+def hopper(device):
     if device_of(device).target.arch != "sm_90":
         pytest.skip("needs sm_90")
-    if device_of(device).interpreted:
-        gluon_stand_in.install(monkeypatch)
 
 
 @pytest.fixture(params=["2d", "3d", "prefill", "prefill_tma"])
@@ -229,30 +225,6 @@ def test_persistent_programs_share_every_tile(engine, device, pack):
     variant = engine.pick(**many, knobs={"pack": pack, "persistent": 2, "block_m": 64})
     program = lower(engine._spec, variant, problem, target)
     assert program.steps[0].grid == (8, 1, 1)
-    check_program(engine, program, device)
-
-
-@pytest.mark.parametrize(
-    ("head_size", "block_m", "block_n", "ping_pong", "extra"),
-    [
-        (128, 128, 128, True, {"causal": True}),
-        (72, 128, 64, False, {"causal": True, "window": 70, "sinks": True}),
-        (96, 192, 64, True, {"seqlen_k": 77}),
-        (64, 192, 128, True, {"causal": True, "window": 20, "seqlen_k": 100}),  # later rows see nothing
-        (160, 128, 128, True, {"seqlen_k": 256, "scale": -0.1}),  # one stage of queries
-        (192, 128, 64, True, {"seqlen_q": 17, "seqlen_k": 1}),  # two
-    ],
-)
-def test_warp_specialised_programs_go_round_their_rings(
-    engine, device, hopper, head_size, block_m, block_n, ping_pong, extra
-):
-    """Two programs share all the tiles."""
-    sizes = {"batch": 3, "heads": 3, "kv_heads": 1, "seqlen_q": 260, "seqlen_k": 300, "head_size": head_size}
-    problem = engine._spec.signature.problem(sizes | {"dtype": "fp16"} | extra)
-    knobs = {"pack": "attention_prefill_hopper", "block_m": block_m, "block_n": block_n}
-    variant = engine.pick(**problem.values, knobs=knobs | {"ping_pong": ping_pong})
-    program = lower(engine._spec, variant, problem, replace(device_of(device).target, cu_count=2))
-    assert [step.grid for step in program.steps] == [(2, 1, 1)]
     check_program(engine, program, device)
 
 

@@ -71,16 +71,6 @@ def test_mla_loads_ahead_and_computes_each_score_once(compiled):
     assert re.findall(r"64x\d+x16|gsb0, ", loop) == [*rotary, "gsb0, ", *latent, "gsb0, ", *values, "gsb0, "]
 
 
-def test_a_softmax_runs_while_the_last_steps_values_are_summed(compiled):
-    sizes = {"batch": 1, "heads": 8, "kv_heads": 8, "seqlen_q": 999, "seqlen_k": 999, "head_size": 80}
-    knobs = {"pack": "attention_prefill_hopper", "block_m": 128, "block_n": 64, "ping_pong": True}
-    binary, code = next(compiled("attention", sizes, knobs))
-    assert not binary.spills
-    # Two warp groups each have a tile's first step and its others. A thread has 32 weights in a step.
-    between = re.findall(r"gsb0, 0x2(.*?)gsb0, 0x0", code, re.DOTALL)
-    assert [each.count("MUFU.EX2") >= 32 for each in between] == [True] * 4
-
-
 @pytest.mark.parametrize(
     ("engine", "values", "knobs"),
     [

@@ -1,1 +1,0 @@
-"""Prefill for Hopper in Gluon."""
