@@ -87,10 +87,9 @@ def test_the_hook_is_light_and_runs_the_one_that_it_shadows(tmp_path):
 def test_a_python_without_kernelpick_carries_on(tmp_path):
     venv.create(tmp_path / "bare", symlinks=True)
     (tmp_path / "triton/runtime").mkdir(parents=True)
-    (tmp_path / "triton/__init__.py").touch()  # or a real Triton on PYTHONPATH would come first
     (tmp_path / "triton/runtime/autotuner.py").write_text(AUTOTUNER)
     code = "from triton.runtime.autotuner import Autotuner as A; print(A(1).value + A(2).value)"
-    ran = kernelpick("run", "--", tmp_path / "bare/bin/python", "-c", code)
+    ran = kernelpick("run", "--", tmp_path / "bare/bin/python", "-c", code, PYTHONPATH="")  # may hold src
     assert (ran.code, ran.out) == (0, "3\n")
     (warning,) = ran.err.splitlines()
     assert "cannot use kernelpick (No module named 'kernelpick')" in warning

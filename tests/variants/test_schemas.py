@@ -1,9 +1,9 @@
 import json
 from pathlib import Path
 
+import pytest
 from hipdnn_toy import hipdnn_descriptors
 from json_schemas import schemas
-from jsonschema import Draft202012Validator
 
 from kernelpick.variants.descriptors.files import read_json
 from kernelpick.variants.descriptors.folder import descriptor_files, type_of
@@ -15,7 +15,8 @@ FOLDER = ROOT / "docs/schemas"
 
 def faults(kind, data):
     schema = json.loads((FOLDER / f"{kind}.schema.json").read_text())
-    return [error.message for error in Draft202012Validator(schema).iter_errors(data)]
+    validator = pytest.importorskip("jsonschema").Draft202012Validator
+    return [error.message for error in validator(schema).iter_errors(data)]
 
 
 def test_the_committed_schemas_are_current():
