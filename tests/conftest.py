@@ -1,5 +1,6 @@
 import os
 
+import cc_once
 import pytest
 import torch
 from hypothesis import settings
@@ -24,6 +25,15 @@ def _own_cache(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("KERNELPICK_")]:
             patch.delenv(name)
         patch.setenv("KERNELPICK_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _c_libraries_built_once(tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", cc_once.install(tmp_path_factory.mktemp("bin"), shared / "libraries"))
         yield
 
 

@@ -10,10 +10,10 @@ import torch
 import triton
 import triton.language as tl
 from hip_stand_in.device import HIPDriver, hip, launches
-from triton.runtime import build
 
 import kernelpick as kp
 from kernelpick.jit import plan
+from kernelpick.jit.triton_backend import native
 from kernelpick.runtime import compiling
 
 X = torch.zeros(64)
@@ -29,6 +29,8 @@ def fill(x, BLOCK: tl.constexpr):
 def call_engine(folder):
     """As a new process would, with nothing in memory. Returns the code that was launched."""
     plan._kernels.clear()
+    native._build.cache_clear()
+    native._use_driver.cache_clear()
     compiling.default_compiler()._known.clear()
     kp.engine(folder)(X)
     return launches.pop()["code"]
@@ -40,23 +42,8 @@ def call_decorated(block=64):
     return launches.pop()["code"]
 
 
-def remember_c_builds():
-    """A C build gives the same bytes again, and takes most of a second."""
-    real, built = build._build, {}
-
-    def once(name, source, folder, *args, **kwargs):
-        text = Path(source).read_text()
-        if text not in built:
-            built[text] = Path(real(name, source, folder, *args, **kwargs)).read_bytes()
-        Path(folder, "built.so").write_bytes(built[text])
-        return str(Path(folder, "built.so"))
-
-    build._build = once
-
-
 def damage_each_file(engine, root):
     """For each damaged file's name, whether every call was right, and whether the file is whole again."""
-    remember_c_builds()
     os.environ |= {"KERNELPICK_CACHE_DIR": f"{root}/ours", "TRITON_CACHE_DIR": f"{root}/triton"}
     calls = [lambda: call_engine(engine), call_decorated]
     expected, results = [call() for call in calls], {}

@@ -75,6 +75,7 @@ def test_each_damaged_file_is_rebuilt_tritons_included(stand_in, tmp_path):
     results = run_python(*scene, env=stand_in).json
     hit, miss = results.pop("without compiling")
     assert {"cache.db", "fill.hsaco", "fill.json", "__grp__fill.json", "fill.json.sha256"} <= results.keys()
+    assert any(name.startswith("kernelpick_launcher.") for name in results)
     assert [name for name, rebuilt in results.items() if not all(rebuilt)] == []
     assert hit
     assert "KERNELPICK_NO_COMPILE is set" in miss
