@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[np.float64]
 PerConfig: TypeAlias = Array | float  # one number if the configs agree
+Part: TypeAlias = tuple[int, int]  # a product's place, and 0 or 1 for an operand, or RESULT
+
+RESULT = 2
 
 
 class Block(NamedTuple):
@@ -28,6 +31,7 @@ class Arithmetic(NamedTuple):
     special: bool  # it also takes the special function unit
     elements: PerConfig
     cost: PerConfig  # instructions for each element
+    part: Part | None  # whose layout it has
 
 
 class Access(NamedTuple):
@@ -47,6 +51,7 @@ class Access(NamedTuple):
     indirect: bool  # its address comes from a load in the same loop
     waits: bool  # it cannot be issued together with the load before it
     feeds: Literal["nothing", "dot", "dot unchanged"]
+    part: Part | None  # whose layout it takes, to be changed there
 
 
 class Dot(NamedTuple):
@@ -97,6 +102,7 @@ class Live(NamedTuple):
     elements: PerConfig
     itemsize: float
     load: int | None  # the access that made it
+    part: Part | None  # whose layout it has
     is_address: bool  # or a mask, or an index behind one
     joins: bool  # all that is live here is whole in registers, as at a product, a reduction or a loop's start
 

@@ -37,7 +37,7 @@ KERNEL_SECONDS = 10  # of timing, after which a kernel's larger problems are dro
 LEAST_CONFIGS = 4
 MOST_CRASHES = 3  # of one kernel, after which it is dropped
 SLOW_US, SLOW_FACTOR = 5000, 20  # a config past both is not run on larger problems
-LANES = 5  # workloads of one package that are under way at once
+LANES = 8  # workloads of one package that are under way at once
 SPARES = 2  # timing processes that have imported the packages, and wait to replace a crashed one
 
 

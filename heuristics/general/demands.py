@@ -1,12 +1,13 @@
 """What a kernel's code asks of one compute unit of a target, whatever the call's sizes."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernelpick.heuristics.general.products import product
 from kernelpick.heuristics.prior import GENERAL_REGISTERS, LOAD_CYCLES, SHARED_BYTES_PER_CYCLE, traits
-from kernelpick.variants.counts import Access, Array, Counts, Dot, Reduction, Shuffle
+from kernelpick.variants.counts import Access, Array, Counts, Dot, Part, Reduction, Shuffle
 from kernelpick.variants.target import Target
 
 # What one run of a block takes, in cycles: of a compute unit's pipes, and of its own program's waiting.
@@ -20,6 +21,7 @@ SPECIAL_LANES = 16  # of a compute unit
 MOST_PROGRAMS = 32  # on one compute unit
 RESERVED_SHARED, MOST_SCRATCH = 1024, 32768  # bytes for each program
 SHUFFLE_CYCLES, BARRIER_CYCLES, REQUEST_CYCLES = 25, 30, 60
+STAGE_REGISTERS = 3  # for the offsets and mask of each copy that is in flight
 NARROW_ATOMIC_COST = 8  # less than a word is updated by a loop that compares and swaps
 AMD_REQUEST_CYCLES, AMD_SPILL_COST = 40, 6  # of a wave, however few bytes it asks for; beside NVIDIA's
 
@@ -57,12 +59,12 @@ class Demands:
         self.in_flight = self._together = zero  # the bytes that a program awaits at once
         self.ahead = zero  # the trips by which its loads are early
 
+        self._copies = [*map(self._dot, counts.dots)]
         for each in counts.arithmetic:
-            self._issue(each.block, self._per_thread(each.elements) * each.cost)
+            held = self._per_thread(each.elements * self._copies_of(each.part))
+            self._issue(each.block, held * each.cost)
             if each.special:
-                self.cycles["special"][each.block] += np.maximum(each.elements, self.threads) / SPECIAL_LANES
-        for dot in counts.dots:
-            self._dot(dot)
+                self.cycles["special"][each.block] += held * self.threads / SPECIAL_LANES
         for reduction in counts.reductions:
             self._reduction(reduction)
         for shuffle in counts.shuffles:
@@ -81,6 +83,9 @@ class Demands:
     def _per_thread(self, elements: Any) -> Any:
         """A tile with fewer elements than threads is computed several times over."""
         return np.maximum(elements / self.threads, 1)
+
+    def _copies_of(self, part: Part | None) -> Any:
+        return self._copies[part[0]][part[1]] if part else 1
 
     def _issue(self, block: int, instructions: Any) -> None:
         self.cycles["issue"][block] += (
@@ -108,7 +113,7 @@ class Demands:
         needed = 1 if shuffle.vector is None else (each >= 1) & (each < shuffle.vector)
         self._through_shared(shuffle.block, shuffle.elements * shuffle.itemsize * needed, 1)
 
-    def _dot(self, dot: Dot) -> None:
+    def _dot(self, dot: Dot) -> Sequence[Array]:
         cost, block = product(dot, self.warps, self._target), self._blocks[dot.block]
         self.cycles["matrix"][dot.block] += cost.cycles
         self.cycles["shared"][dot.block] += cost.shared_bytes / SHARED_BYTES_PER_CYCLE
@@ -127,6 +132,7 @@ class Demands:
         self.accumulators = np.maximum(self.accumulators, cost.accumulators * block.compiled)
         self.warp_columns = np.maximum(self.warp_columns, cost.columns * block.compiled)
         self._fragments = np.maximum(self._fragments, cost.fragments * block.compiled)
+        return cost.copies
 
     def _reduction(self, each: Reduction) -> None:
         spread, others = np.maximum(each.length / each.vector, 1), each.elements / each.length
@@ -195,11 +201,12 @@ class Demands:
         self._buffers[block.loop] += size * shared * np.maximum(ahead + in_use, 1) * block.compiled
         writes = np.maximum(size / SHARED_BYTES_PER_CYCLE, requests * self.warps)
         self.cycles["shared"][place] += shared * writes * (1 if unchanged else 2)
+        self.cycles["shared"][place] += size * (self._copies_of(access.part) - 1) / SHARED_BYTES_PER_CYCLE
         self.cycles["requests"][place] += requests * ~direct * REQUEST_CYCLES
         staged = requests * (shared & ~direct)
         self._issue(place, 2 * staged)
         words = np.ceil(self._vector(access) * access.itemsize / 4) + 2 * access.scattered
-        self._staging[block.loop] += staged * words * block.compiled
+        self._staging[block.loop] += (staged * words + direct * ahead * STAGE_REGISTERS) * block.compiled
 
         hidden = 1 if self._amd else np.maximum(ahead, 1)  # AMD's registers hold one trip's loads
         self.cycles["transfers"][place] += (ahead == 0) * useful / PORT_BYTES
@@ -227,7 +234,7 @@ class Demands:
         """
         live, sizes = self._counts.live, []
         for each in live:
-            elements = self._per_thread(each.elements)
+            elements = self._per_thread(each.elements * self._copies_of(each.part))
             held = elements * max(each.itemsize, 1) / 4
             if each.load is not None:
                 access = self._counts.accesses[each.load]

@@ -26,6 +26,7 @@ class Product(NamedTuple):
     columns: Array  # of a warp's tile
     accumulators: Array  # the registers of a thread
     fragments: Array  # those that hold operands
+    copies: tuple[Array, Array, Array]  # the warps that hold each element of an operand, and of the result
 
 
 def product(dot: Dot, warps: Array, target: Target) -> Product:
@@ -69,4 +70,9 @@ def product(dot: Dot, warps: Array, target: Target) -> Product:
         accumulators=area / lanes,
         # With no matrix unit, a thread holds whole rows and columns.
         fragments=np.where(in_unit, fragments, 1.5 * np.sqrt(area / lanes) * dot.k),
+        copies=(
+            np.where(in_unit, sharing * tile_m / dot.m, 1),
+            np.where(in_unit & ~grouped, sharing * tile_n / dot.n, 1),
+            np.where(in_unit, sharing * tile_m * tile_n / (dot.m * dot.n), 1),
+        ),
     )

@@ -132,6 +132,20 @@ def test_threads_lie_across_the_rows_where_the_compiler_puts_them_so():
     assert [float(each.rows) for each in counts.accesses] == [across, 1]
 
 
+@triton.jit
+def decayed_product(a, decay, b, out):
+    rows, depth = tl.arange(0, 16)[:, None], tl.arange(0, 64)[None, :]
+    left = tl.load(a + rows * 64 + depth) * tl.exp2(tl.load(decay + rows * 64 + depth))
+    tl.store(out + rows * 64 + depth, tl.dot(left.to(tl.float16), tl.load(b + depth.T * 64 + depth)))
+
+
+def test_each_warp_computes_the_operand_that_it_needs():
+    args = meta(16, 64), meta(16, 64, dtype=torch.float32), meta(64, 64), meta(16, 64)
+    counts, _ = count(decayed_product, [{"num_warps": 1}, {"num_warps": 4}], *args)
+    alone, shared = Demands(counts, H100).cycles["special"][0]
+    assert shared == 4 * alone > 0  # the four lie side by side, and all need the same 16 rows
+
+
 def test_a_mask_keeps_only_part_of_a_large_tile():
     _, sizes = count(strided, BLOCKS, meta(96), meta(96), 96, 1)
     assert sizes.fill.tolist() == [[0.75, 0.375]] * 2

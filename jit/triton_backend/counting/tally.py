@@ -9,11 +9,12 @@ import numpy as np
 
 from kernelpick.jit.triton_backend.counting.symbols import Number, Symbol, ceil_div, is_exactly, least, most
 from kernelpick.jit.triton_backend.counting.tiles import Graph, Scope, Tile
-from kernelpick.variants.counts import Access, Arithmetic, Block, Dot, Live, Reduction, Shuffle
+from kernelpick.variants.counts import RESULT, Access, Arithmetic, Block, Dot, Live, Part, Reduction, Shuffle
 
 _ACCESSES = ("load", "store", "atomic")
 _ALONG = ("reduce", "scan", "sort")
 _VIEWS = ("view", "reshape", "merge")
+_ELEMENTWISE = (*_VIEWS, "math", "special")
 LIKELY_ELEMENTS, LIKELY_ROWS, LIKELY_BATCH = 2**24, 2**14, 32  # of a launch that is not given whole
 _MATRIX, _SLICE = "matrix", "slice"  # the layouts of a product's result, and of a larger tile's row or column
 
@@ -31,6 +32,7 @@ class Tally:
         self._shares = self._address_shares()
         # `_MATRIX`, `_SLICE`, or the fastest axis and the elements that a thread has on it
         self._layouts: dict[Tile, Any] = {}
+        self._parts = self._parts_of_products()
         self._loads: dict[Tile, int] = {}
         self.tensors: dict[str | None, bool] = {}  # whether each feeds a product
         self.fills: list[Number] = []
@@ -94,6 +96,20 @@ class Tally:
                 shares[tile] = next((shares[each] for each in tile.inputs if each in shares), 1.0)
         return shares
 
+    def _parts_of_products(self) -> dict[Tile, Part]:
+        """The tiles that the compiler lays out as a product's operand or result."""
+        dots = {tile: place for place, tile in enumerate(x for x in self._tiles if x.operation == "dot")}
+        parts = {tile: (place, RESULT) for tile, place in dots.items()}
+        for tile in self._tiles:
+            if tile.operation in (*_ELEMENTWISE, "carried") and _rank(tile) > 1:
+                inputs = (parts.get(each) or parts.get(self._origin(each)) for each in tile.inputs)
+                if part := next((each for each in inputs if each and each[1] == RESULT), None):
+                    parts[tile] = part
+        for dot, place in dots.items():
+            for side in (0, 1):
+                parts = dict.fromkeys(_made_from_loads(dot.inputs[side]), (place, side)) | parts
+        return parts
+
     def _runs(self, scope: Scope) -> Number:
         return self._graph.multiply(self._runs(scope.parent), scope.runs) if scope.parent else 1
 
@@ -123,7 +139,9 @@ class Tally:
         if operation in ("math", "special"):
             special, cost = operation == "special", tile.cost * self._shares.get(tile, 1.0)
             instructions = special + cost * (2 if tile.itemsize == 8 else 1)
-            self.arithmetic.append(Arithmetic(block, special, self._elements(tile), instructions))
+            self.arithmetic.append(
+                Arithmetic(block, special, self._elements(tile), instructions, self._parts.get(tile))
+            )
         if operation in ("store", "atomic", "dot", *_ALONG):
             self._in_flight.pop(tile.scope.loop, None)
 
@@ -193,7 +211,7 @@ class Tally:
         feeds: Literal["nothing", "dot", "dot unchanged"] = "nothing"
         behind, waits = [], bool(self._users[tile])
         if tile.operation == "load":
-            if self._feeds_dot(tile, (*_VIEWS, "math", "special", "load")):
+            if self._feeds_dot(tile, (*_ELEMENTWISE, "load")):
                 feeds = "dot unchanged" if self._feeds_dot(tile, _VIEWS) else "dot"
             behind, together = self._loads_behind(tile), self._in_flight.setdefault(loop, [])
             if waits := not together or any(each in together for each in behind):
@@ -219,6 +237,7 @@ class Tally:
                 indirect=bool(behind),
                 waits=waits,
                 feeds=feeds,
+                part=self._parts.get(tile),
             )
         )
 
@@ -244,7 +263,7 @@ class Tally:
                     self._layouts.get(a, "")[:1] != (len(a.shape) - 2,),
                     self._layouts.get(b, "")[:1] != (len(b.shape) - 1,),
                 ),
-                chained=fed or self._feeds_dot(tile, (*_VIEWS, "math", "special")),
+                chained=fed or self._feeds_dot(tile, _ELEMENTWISE),
                 awaited=awaited,
             )
         )
@@ -304,9 +323,22 @@ class Tally:
                     elements=self._elements(tile) * self._shares.get(tile, 1.0),
                     itemsize=tile.itemsize,
                     load=self._loads.get(tile),
+                    part=self._parts.get(tile),
                     is_address=tile in self._shares and any(each.step is not None for each in tile.axes),
                     joins=operation in ("dot", "store", "carried", "shuffle", *_ALONG),
                 )
+
+
+def _made_from_loads(operand: Tile) -> list[Tile]:
+    """The tiles of an operand that only loads and constants make. They take the product's layout."""
+    found = [operand]
+    for tile in found:
+        if tile.operation in _ELEMENTWISE:
+            found += [each for each in tile.inputs if each not in found]
+        elif tile.operation != "constant" and not (tile.operation == "load" and tile.shape):
+            return []
+    changed = any(each.operation in ("math", "special") for each in found)
+    return [each for each in found if changed and _rank(each) > 1]
 
 
 def _exceeds_one(trips: Any) -> Any:

@@ -92,7 +92,7 @@ def _verdict(new: Mapping[str, str], old: Mapping[str, str], scores: Mapping[str
         return True, "on kernels that it never saw, the new model picks better than the present one"
     if lead > HEAD_START:
         return False, "the present model picks better"
-    if any(new[name] != old.get(name) for name in ("device", "triton")):
+    if any(new[name] not in (old.get(name), *old.get(name, "").split(", ")) for name in ("device", "triton")):
         theirs = f"{old.get('device')} with Triton {old.get('triton')}"
         return True, f"the two pick about as well, and the present model is from {theirs}"
     more = all(int(new[name]) >= float(old.get(name, "inf")) for name in ("kernels", "timings"))
