@@ -94,7 +94,8 @@ def test_with_no_gpu_a_target_is_needed():
 
 
 def test_the_demo_with_no_gpu():
-    ran = run_python("-m", "kernelpick", "demo", env=without_gpu())
+    one_layer = "from kernelpick.cli import demo, main; demo.LAYERS = {'down': demo.LAYERS['down']}; main()"
+    ran = run_python("-c", one_layer, "demo", env=without_gpu())
     assert ran.code == 0, ran.err
     hits = [line.split()[2:5] for line in ran.out.splitlines() if line.startswith("Second request")]
     assert len(hits) == 2

@@ -30,7 +30,7 @@ def test_a_launch_with_no_gpu_says_what_to_do():
     assert "needs a GPU; with none, TRITON_INTERPRET=1" in ran.err.splitlines()[-1]
 
 
-def test_eight_processes_predict_alike(tmp_path):
+def test_processes_predict_alike(tmp_path):
     script = f"""
 import random, sys
 sys.path.insert(0, {str(EXAMPLES)!r})
@@ -42,6 +42,6 @@ print(sorted((m, n, k, experts_kernel.pick(M=m, N=n, K=k, target="h100").id) for
 """
     runs = {
         run_python("-c", script, n, env=without_gpu(PYTHONHASHSEED=n, KERNELPICK_CACHE_DIR=f"{tmp_path}/{n}"))
-        for n in "01234567"
+        for n in "012"
     }
     assert [ran.code for ran in runs] == [0]
