@@ -148,7 +148,7 @@ def test_a_killed_sweep_resumes_and_repeats_nothing(cli, tmp_path):
 def test_a_dask_worker_is_lost_and_no_row_with_it(tmp_path):
     distributed = pytest.importorskip("distributed")
     folder, run = (
-        write_planted(tmp_path / "engine", [], host=MANY_PROBLEMS, blocks=[16, 32]),
+        write_planted(tmp_path / "engine", [], host=MANY_PROBLEMS, blocks=[32, 64]),
         tmp_path / "run",
     )
     local = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
