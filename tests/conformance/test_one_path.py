@@ -128,7 +128,8 @@ def test_a_wrong_config_never_wins_a_first_call(front, agreed, fastest, monkeypa
     with rejecting(f"({how})"):
         assert [agreed(100), agreed(100), fastest.races] == [(32, "measured"), (32, "measured"), 1]
     monkeypatch.setenv("KERNELPICK_MODE", "predict")
-    assert all(agreed(n)[0] != 64 for n in (70, 100_001))
+    large = 100_001 if front.is_engine else 10_001  # where 64 would be predicted, but for the rejection
+    assert all(agreed(n)[0] != 64 for n in (70, large))
 
 
 def test_a_rejection_binds_the_model_and_earlier_winners(front, agreed, fastest, tune, monkeypatch):
