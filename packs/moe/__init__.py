@@ -1,0 +1,1 @@
+"""A mixture of experts: routing, both products, the activation and the weighted sum."""
