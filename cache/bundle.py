@@ -11,7 +11,7 @@ from typing import Any
 
 from kernelpick.cache.files import current, names_in, replace_folder, try_writing
 from kernelpick.cache.store import CacheWarning, digest, seal, unseal
-from kernelpick.variants.errors import InputError, NewerFormatError
+from kernelpick.variants.errors import InputError, NewerFormatError, refusing_unwritable
 from kernelpick.variants.limits import load_json, read_bytes
 
 FORMAT = 1
@@ -98,15 +98,13 @@ def write_bundle(
 
 def check_destination(folder: Path, *, force: bool) -> None:
     """Raises unless a bundle can be written there. With `force`, it may replace one, even a damaged one."""
-    try:
+    with refusing_unwritable(folder):
         if os.path.lexists(folder) and (not folder.is_dir() or names_in(folder)):
             if not ((folder / ENTRIES).is_dir() and (folder / MANIFEST).is_file()):
                 raise InputError(f"{folder} exists and is not a bundle; name a new or empty folder")
             if not force:
                 raise InputError(f"{folder} is a bundle already; give --force to replace it")
         try_writing(folder)
-    except OSError as error:
-        raise InputError(f"cannot write {folder}: {error.strerror}; name another folder") from None
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:

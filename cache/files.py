@@ -17,6 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 ROOM = 32 * 2**20  # for one compile
+LOCAL_LOCKS = Path("/tmp")  # `gettempdir` may differ between processes, and may be the working folder
 _IN_MEMORY = "/dev/shm"
 _DRAFT = ".kernelpick-"  # starts the name of everything temporary
 _PENDING = f"{_DRAFT}pending"  # a whole copy of a folder's new contents, while they replace the old
@@ -206,7 +207,7 @@ def file_lock(
             held, timeout = False, 0
         if held is None:
             with suppress(OSError):
-                local = Path(tempfile.gettempdir(), f"kernelpick-{_digest(path)}.lock")
+                local = LOCAL_LOCKS / f"kernelpick-{_digest(path)}.lock"
                 held = _acquire(descriptor := stack.enter_context(_opened(local)), 0)
         if held is False and timeout:
             if on_wait:

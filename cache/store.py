@@ -6,10 +6,11 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import cache
+from importlib import import_module
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from kernelpick.cache import database
 from kernelpick.cache.files import file_lock
 from kernelpick.forks import delaying_forks
 
@@ -53,56 +54,56 @@ class Cache:
 
     def items(self) -> Iterator[tuple[str, bytes]]:
         """Yields the intact entries, oldest first."""
-        for name in self._attempt(lambda: database.names(self.folder)) or ():
+        for name in self._attempt(lambda: _database().names(self.folder)) or ():
             if found := self._attempt(lambda: self._read(name)):  # noqa: B023 (called at once)
                 yield found
 
     def verify(self, *, mend: bool = False) -> list[str]:
         """Lists what is damaged. `mend` removes it, and the files that killed writers left."""
         try:
-            database.check(self.folder)
-            unread = {name for name in database.names(self.folder) if not self._read(name)}
+            _database().check(self.folder)
+            unread = {name for name in _database().names(self.folder) if not self._read(name)}
             # Another process may have evicted or replaced one just as it was read.
             damaged = [
-                name for name in database.names(self.folder) if name in unread and not self._read(name)
+                name for name in _database().names(self.folder) if name in unread and not self._read(name)
             ]
             if mend and self.folder.exists():
                 with self._writing():
                     for name in damaged:
-                        database.delete(self.folder, name)
-                    for file in database.strays(self.folder):
+                        _database().delete(self.folder, name)
+                    for file in _database().strays(self.folder):
                         file.unlink()
         except Exception as error:
-            if not database.is_damage(error):
+            if not _database().is_damage(error):
                 raise OSError(f"the cache in {self.folder} cannot be used: {error}") from None
             if mend:
                 self.clear()
-            return [f"{self.folder / database.NAME} is damaged ({error})"]
+            return [f"{self.folder / _database().NAME} is damaged ({error})"]
         return [f"the entry {name[:16]} in {self.folder} is damaged" for name in damaged]
 
     def clear(self) -> None:
         if self.folder.exists():
             with self._writing():
-                database.discard(self.folder)
+                _database().discard(self.folder)
 
     def _read(self, name: str) -> tuple[str, bytes] | None:
-        entry = database.read(self.folder, name)
+        entry = _database().read(self.folder, name)
         return unseal(entry, name) if entry else None
 
     def _write(self, name: str, entry: bytes) -> None:
         with self._writing():
             try:
-                database.write(self.folder, name, entry, self.limit)
+                _database().write(self.folder, name, entry, self.limit)
             except Exception as error:
-                if not database.is_damage(error):
+                if not _database().is_damage(error):
                     raise
-                database.discard(self.folder)
-                database.write(self.folder, name, entry, self.limit)
+                _database().discard(self.folder)
+                _database().write(self.folder, name, entry, self.limit)
                 raise  # for the warning
 
     def _writing(self) -> AbstractContextManager[bool]:
         """Writers queue here. One that gives up goes ahead, and SQLite's own lock decides."""
-        return file_lock(self.folder / "locks" / "writer", database.PATIENCE)
+        return file_lock(self.folder / "locks" / "writer", _database().PATIENCE)
 
     def _attempt(self, action: Callable[[], T]) -> T | None:
         if time.monotonic() < self._retry_at:
@@ -111,7 +112,7 @@ class Cache:
             with delaying_forks():
                 return action()
         except Exception as error:
-            if database.is_busy(error):
+            if _database().is_busy(error):
                 self._retry_at = time.monotonic() + BACKOFF
             self._warn(error)
             return None
@@ -120,7 +121,7 @@ class Cache:
         if _warned.setdefault(self.root, mine := object()) is not mine:
             return
         cause = f"{type(error).__name__}: {error}"
-        if database.is_damage(error):
+        if _database().is_damage(error):
             message = f"is damaged ({cause}), so it starts afresh and kernels are compiled again"
         else:
             message = (
@@ -128,6 +129,12 @@ class Cache:
                 "set KERNELPICK_CACHE_DIR to a local folder that has room and can be written"
             )
         warnings.warn(f"the cache in {self.folder} {message}", CacheWarning, stacklevel=4)
+
+
+@cache
+def _database() -> Any:
+    """SQLite and diskcache are slow to import, and a pick reads no entry."""
+    return import_module("kernelpick.cache.database")
 
 
 def digest(data: str | bytes) -> str:

@@ -105,6 +105,7 @@ class OnKernelpick(Llama):
         self.cache = self.cache.view(sizes.layers, 2, -1, PAGE_SIZE, sizes.kv_heads, sizes.head_size)
         self.table = torch.randperm(self.cache.shape[2]).view(batch, -1).to(self.cache.device, torch.int32)
         self.capacity = capacity
+        self.pages, self.slots = ([*map(tuple, each)] for each in (self.cache, self.cache.flatten(2, 3)))
 
     def linear(self, x, weight):
         return kp.ops.linear(x, weight)
@@ -120,8 +121,8 @@ class OnKernelpick(Llama):
         lengths = (positions[-1:] + 1).int().repeat(len(self.table))
 
         def attend(layer, q, k, v):
-            keys, values = self.cache[layer]
-            keys.flatten(0, 1)[slots], values.flatten(0, 1)[slots] = k, v
+            (keys, values), (key_slots, value_slots) = self.pages[layer], self.slots[layer]
+            key_slots[slots], value_slots[slots] = k, v
             if len(positions) > 1:
                 q, k, v = (each.transpose(1, 2) for each in (q, k, v))
                 return kp.ops.attention(q, k, v, is_causal=True).transpose(1, 2)
@@ -137,6 +138,7 @@ class OnTorch(Llama):
     def __init__(self, sizes, weights, batch, capacity):
         super().__init__(sizes, weights, batch, capacity)
         self.cache = self.cache.view(sizes.layers, 2, batch, sizes.kv_heads, capacity, sizes.head_size)
+        self.caches = [*map(tuple, self.cache)]
 
     def linear(self, x, weight):
         return functional.linear(x, weight)
@@ -151,7 +153,7 @@ class OnTorch(Llama):
     def attender(self, positions, length):
         def attend(layer, q, k, v):
             q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-            keys, values = self.cache[layer, :, :, :, :length]
+            keys, values = (each.narrow(2, 0, length) for each in self.caches[layer])
             keys[:, :, -len(positions) :], values[:, :, -len(positions) :] = k, v
             sdpa = partial(functional.scaled_dot_product_attention, q, enable_gqa=True)
             return (sdpa(k, v, is_causal=True) if len(positions) > 1 else sdpa(keys, values)).transpose(1, 2)

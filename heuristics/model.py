@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -32,6 +33,12 @@ class Ranker:
     mean: Floats
     scale: Floats
     networks: tuple[Network, ...]
+
+    @cached_property
+    def order(self) -> list[int]:
+        """The order in which inputs are summed. Those that all candidates share lead, and are summed once."""
+        own = [any(name.startswith(("kernel.", "compiled.")) for name in each.refs) for each in self.features]
+        return sorted(range(len(own)), key=own.__getitem__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +93,11 @@ def range_of(columns: Mapping[str, Column]) -> Expr:
 def without(in_range: Expr, names: Collection[str]) -> Expr:
     """A range that `range_of` made, less its tests of these columns."""
     return op("and", True, *(test for test in _tests(in_range) if test.refs.isdisjoint(names)))
+
+
+def unmet(in_range: Expr, problem: Env) -> Expr:
+    """The part of a range that `range_of` made which the problem lies outside."""
+    return op("and", True, *(test for test in _tests(in_range) if evaluate(test, problem) is not True))
 
 
 def edge(in_range: Expr, problem: Env) -> Edge:

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelpick.heuristics.model import Edge, Metadata, Model, edge
-from kernelpick.heuristics.scorer.bulk import score_columns
 from kernelpick.variants.expr import Column, ColumnEnv, Env, Expr, Ref, as_numbers, evaluate_columns
 from kernelpick.variants.expr.columns import Doubles
 
@@ -46,6 +45,8 @@ def rank_candidates(model: Model | None, prior: Expr, env: ColumnEnv, shortliste
     if model is None:
         lag = lags(seconds({}), np.ones(rows, dtype=bool))
         return Ranking(np.argsort(lag, kind="stable"), -lag, np.zeros(rows, dtype=np.intp), False)
+
+    from kernelpick.heuristics.scorer.bulk import score_columns  # the general model needs no scorer
 
     def scores(changes: Env) -> Doubles:
         return score_columns(model.ranker, {**env, **changes}, rows).astype(float)

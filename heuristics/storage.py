@@ -16,7 +16,7 @@ import numpy as np
 from kernelpick.cache.files import current, file_lock, names_in, replace_folder, try_writing
 from kernelpick.heuristics.model import Metadata, Model, Ranker
 from kernelpick.variants.descriptors.files import format_json
-from kernelpick.variants.errors import InputError, check_format
+from kernelpick.variants.errors import InputError, check_format, refusing_unwritable
 from kernelpick.variants.expr import parse
 from kernelpick.variants.limits import check_size, load_json, read_bytes
 from kernelpick.variants.target import stored_target
@@ -39,15 +39,13 @@ def save_model(model: Model, folder: Path) -> None:
 
 def check_destination(folder: Path) -> None:
     """Raise now if `save_model` could not write here."""
-    if folder.is_dir():
-        for name in sorted(names_in(folder) - {INDEX, *_PARTS}):
-            raise InputError(f"{folder} is not a model's folder, since it holds {name}; choose another")
-    elif os.path.lexists(folder):
-        raise InputError(f"{folder} is a file, and a model is a folder; choose another name")
-    try:
+    with refusing_unwritable(folder):
+        if folder.is_dir():
+            for name in sorted(names_in(folder) - {INDEX, *_PARTS}):
+                raise InputError(f"{folder} is not a model's folder, since it holds {name}; choose another")
+        elif os.path.lexists(folder):
+            raise InputError(f"{folder} is a file, and a model is a folder; choose another name")
         try_writing(folder)
-    except OSError as error:
-        raise InputError(f"cannot write {folder}: {error.strerror}; choose another folder") from None
 
 
 def load_model(folder: Path) -> Model:

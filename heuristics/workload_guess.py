@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from kernelpick.variants.dispatch import Work, Workload
 from kernelpick.variants.expr import Expr, Lit, Ref, op
+from kernelpick.variants.problem import is_layout_symbol
+from kernelpick.variants.template import COMPILER_OPTIONS
 
 Columns: TypeAlias = Mapping[str, Iterable[Any]]
 
@@ -19,8 +21,6 @@ PARTIAL_BYTES = 4
 SMALLEST_TILE = 16  # a matrix unit's edge; a column of smaller values is a tile only if its name says so
 CONTRACTION_AXES = 3
 PIPELINED_MULTIPLE = 16  # Triton vectorises, and so pipelines, only rows that it knows to be such a multiple
-_TRITON_OPTIONS = {"num_warps", "num_stages", "num_ctas", "maxnreg"}
-_TRITON_OPTIONS |= {"waves_per_eu", "matrix_instr_nonkdim", "kpack"}  # AMD's
 
 
 class Count(NamedTuple):
@@ -40,12 +40,13 @@ class Axis(NamedTuple):
 
 def guess_workload(problem_columns: Columns, variant_columns: Columns) -> Workload:
     """The likely launches of a tiled kernel. Each mapping takes a name, without its prefix, to its values."""
-    sizes = [size for size in _counts("problem", problem_columns) if "stride" not in size.name.lower()]
+    sizes = _counts("problem", problem_columns)
+    sizes = [size for size in sizes if not ("stride" in size.name.lower() or is_layout_symbol(size.name))]
     knobs = _counts("kernel", variant_columns)
     given = {knob.name: knob.expr for knob in knobs}
     work = Work(warps=given.get("num_warps", Lit(4)), stages=given.get("num_stages", Lit(2)))
 
-    knobs = [knob for knob in knobs if knob.name not in _TRITON_OPTIONS]
+    knobs = [knob for knob in knobs if knob.name not in COMPILER_OPTIONS]
     split = next((knob for knob in knobs if "split" in knob.name.lower() and max(knob.values) > 1), None)
     tiles = [knob for knob in knobs if knob is not split and _is_mostly_powers_of_two(knob.values)]
     axes = _pair(sizes, tiles)

@@ -20,7 +20,7 @@ from kernelpick.variants.target import Target
 from kernelpick.variants.template import Source, Variant
 from kernelpick.variants.tracing import fixed
 
-_MODULES = {"triton": "kernelpick.jit.triton_backend", "flydsl": "kernelpick.jit.flydsl_backend"}
+_MODULES = {"triton": "kernelpick.jit.triton_backend.entry", "flydsl": "kernelpick.jit.flydsl_backend"}
 OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)  # a newer one is untested, but allowed
 FLYDSL = (0, 5)  # the private names that its back end uses change with every release
 INTERPRETER = "interpreter"  # its name as a device
@@ -75,7 +75,7 @@ class Kernel(Protocol):
 
 
 class Backend(Protocol):
-    """The functions of a back end's package."""
+    """The functions of a back end."""
 
     def build(self) -> str:
         """Identifies the compiler and the settings that change its output."""

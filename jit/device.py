@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelpick.jit.backend import INTERPRETER, interpreting
 from kernelpick.variants.errors import InputError, warn
-from kernelpick.variants.target import TARGETS, Target, named_product
+from kernelpick.variants.target import TARGETS, Target, find_target, named_product
 
 # An unknown arch takes its rates from a relative, by the start of its name; the first match counts.
 _RELATIVES = {
@@ -78,6 +78,17 @@ def device_of(handle: Any) -> Device:
     raw_stream, index = torch._C._cuda_getCurrentRawStream, handle.index
     target = live_target(properties, amd=torch.version.hip is not None)
     return Device(handle, properties.name, target, str(properties.uuid), partial(raw_stream, index))
+
+
+def target_of(name: str | None, handle: Any = None) -> Target:
+    """The one that is named, or else that of the torch device `handle`, or else the current GPU's."""
+    if name is not None:
+        return find_target(name)
+    if device := device_of(handle) if handle else current_device():
+        return device.target
+    raise InputError(
+        "there is no GPU here, so name a target, such as gfx942 or h100; to a command, give --target"
+    )
 
 
 def gpus_left_out() -> list[tuple[int, str]]:

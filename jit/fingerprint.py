@@ -31,9 +31,7 @@ class Frontend(NamedTuple):
     """What a compiler does to the functions that it decorates. The defaults suit Triton."""
 
     contents: Callable[[Any], Any] = lambda value: value  # unwraps its own objects, and returns any other
-    rewritten: Callable[[FunctionType, CodeType], CodeType] = lambda _, code: (
-        code
-    )  # the bytecode that it runs
+    rewritten: Callable[[FunctionType, CodeType], CodeType] = lambda _, code: code  # the bytecode it runs
     read: Callable[[Any], Any] = lambda value: value  # what counts of a global that a function reads
 
 

@@ -23,7 +23,7 @@ from kernelpick.jit.imports import LIBRARIES
 _ADDRESS = ("data_ptr", "ptr_range")  # a recorded tensor's
 _HOST_RANDOM = re.compile(r"id='(rand\w*|choices?|shuffle|uniform)'|attr='random'")
 _SCALARS = {int, float, bool, str, type(None)}
-_COPIED_WHOLE = (set, bytearray, np.ndarray, np.random.Generator, np.random.RandomState, random.Random)
+_COPIED_WHOLE = (set, bytearray, np.ndarray, random.Random)
 
 
 def is_object(value: Any) -> bool:
@@ -68,7 +68,7 @@ class PrivateCopy:
         if isinstance(value, tuple):
             items = [*map(self._copy, value)]
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        if isinstance(value, _COPIED_WHOLE):
+        if isinstance(value, (*_COPIED_WHOLE, np.random.Generator, np.random.RandomState)):  # imported late
             made = self._made[id(value)] = (copy.copy if isinstance(value, set) else copy.deepcopy)(value)
             self._parts.append((made, _contents(made)))
             return made
@@ -136,7 +136,8 @@ class Globals:
             return value
 
         def read(value: Any) -> Any:
-            self.tables += [value] * isinstance(value, dict)
+            if isinstance(value, dict):
+                self.tables.append(value)
             return frontend.read(value)
 
         lines = [*describe(source, Frontend(contents, read=read))]
@@ -239,4 +240,7 @@ def _drop_dry_entries(table: dict[Any, Any], before: Mapping[Any, Any], *, every
     for key, value in table.copy().items():
         is_new = value is not before.get(key) and "meta" not in repr(key)
         if is_new and (every or any(each.is_meta for each in tensors_in(value))):
-            table.update({key: before[key]}) if key in before else table.pop(key)
+            if key in before:
+                table[key] = before[key]
+            else:
+                del table[key]

@@ -44,6 +44,9 @@ class Plan:
         self._engine, self._target, self._device = engine, program.target, device
         self._signature = signature = program.problem.signature
         self._launcher = make_launcher(program.steps, list(signature.tensors), binaries, device)
+        function = getattr(self._launcher, "func", None)
+        # The C module that launches it, if one does.
+        self._library: Any = function.__self__ if isbuiltin(function) else None
         self._amd = program.target.vendor == "amd"
         self._switches = not device.interpreted and torch.cuda.device_count() > 1
         layouts = program.problem.layouts
@@ -56,7 +59,7 @@ class Plan:
                     self._needed.append((place, name))
                 if spec.written:
                     self._results.append(place)
-                    self._outputs.append((place, layout.dims, layout.strides, dtype))
+                    self._outputs.append((place, (*layout.dims,), (*layout.strides,), dtype))
 
     def launch(self, *tensors: Any, workspace: torch.Tensor | None = None) -> None:
         """Launch on the current stream, with no checks and no allocation.
@@ -119,7 +122,7 @@ class Plan:
 
     def _reshape_outputs(self, shape: tuple[int, ...]) -> None:
         """Allocate and return the outputs, which are contiguous, in this shape."""
-        strides = contiguous_strides(shape)
+        shape, strides = (*shape,), contiguous_strides(shape)
         self._outputs = [(place, shape, strides, dtype) for place, _, _, dtype in self._outputs]
 
     def _run(self, tensors: list[Any], workspace: torch.Tensor | None) -> Any:
@@ -145,12 +148,6 @@ class Plan:
         results = self._results
         return tensors[results[0]] if len(results) == 1 else tuple(tensors[place] for place in results)
 
-    @property
-    def _library(self) -> Any:
-        """The C module that launches it, or None."""
-        function = getattr(self._launcher, "func", None)
-        return function.__self__ if isbuiltin(function) else None
-
     def _for_library(self) -> tuple[Any, ...]:
         """What the library needs in order to do all that `_run` does."""
         handle, size = self._device.handle, self.workspace_bytes
@@ -158,7 +155,7 @@ class Plan:
             *self._launcher.args,  # type: ignore[attr-defined]
             self._extents,
             self._needed,
-            [(place, (*dims,), (*strides,), dtype) for place, dims, strides, dtype in self._outputs],
+            self._outputs,
             ((size,), (1,), torch.uint8) if size else None,
             _allocator(handle),
             torch._C._cuda_getDevice if self._switches else None,
@@ -308,6 +305,10 @@ def _of_tensor(wrap: Any, index: int, tensors: Sequence[Any], workspace: Any) ->
 def _of_workspace(wrap: Any, start: int, end: int, dtype: Any, tensors: object, workspace: Any) -> Any:
     part = workspace[start:end].view(dtype)
     return wrap(part) if wrap else part
+
+
+def is_loaded(program: Program, device: Device) -> bool:
+    return device.interpreted or all((step.request, device) in _kernels for step in program.steps)
 
 
 def _kernel(request: Request, binaries: Mapping[Request, Binary], device: Device) -> Kernel:

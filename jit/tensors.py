@@ -1,11 +1,14 @@
 """Taking a call's tensors: putting them in order, describing them, and refusing what no kernel can read."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from kernelpick.variants.dtypes import DTYPES
 from kernelpick.variants.errors import InputError, suggest
 from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE, Layout, Signature
+
+# A call's kind, and its sizes: each tensor's dimensions and strides, and then the integers among its values.
+Described: TypeAlias = tuple[Hashable, tuple[int, ...]]
 
 
 def arrange(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
@@ -57,14 +60,20 @@ def torch_dtype(name: str) -> Any:
     return getattr(torch, DTYPES[name].torch)
 
 
-def describe(tensor: Any) -> Hashable:
-    """All that `Layout` and `check_tensor` look at, and the device."""
-    return (
-        tensor.dtype,
-        tensor.shape,
-        tensor.stride(),
-        tensor.device,
-        tensor.data_ptr() % POINTER_ALIGNMENT == 0,
-        tensor.untyped_storage().nbytes() < SMALL_STORAGE,
-        tensor.is_neg(),
-    )
+def describe_call(tensors: Sequence[Any], values: Mapping[str, Any]) -> Described:
+    """All that `Layout` and `check_tensor` look at, the devices, and the values. launcher.c has a copy."""
+    kind: list[Any] = []
+    sizes: list[int] = []
+    for tensor in tensors:
+        if tensor is None:
+            kind.append(None)
+            continue
+        aligned = tensor.data_ptr() % POINTER_ALIGNMENT == 0
+        small = tensor.untyped_storage().nbytes() < SMALL_STORAGE
+        kind += 8 * tensor.dim() + 4 * aligned + 2 * small + tensor.is_neg(), tensor.dtype, tensor.device
+        sizes += tensor.shape
+        sizes += tensor.stride()
+    for name, value in values.items():
+        kind += name, type(value)  # since True == 1.0
+        (sizes if type(value) is int else kind).append(value)
+    return (*kind,), (*sizes,)

@@ -29,9 +29,9 @@ def ballast_bytes(device: Device) -> int:
 class Timer:
     """Times launches on the current device. In the interpreter, which has no events, it reads the clock."""
 
-    def __init__(self, device: Device, seed: int = 0, warm_up_seconds: float = 0.25) -> None:
+    def __init__(self, device: Device, warm_up_seconds: float = 0.25) -> None:
         self._device, self._warm_up_seconds = device, warm_up_seconds
-        self._random = random.Random(seed)
+        self._random = random.Random(0)
         self._events: list[tuple[Any, Any]] = []
         if not device.interpreted:
             rows = ballast_bytes(device) // 4 // 4096
@@ -98,3 +98,8 @@ class Timer:
             launch()
             times.append(1e6 * (time.perf_counter() - start))
         return times
+
+
+def is_capturing(interpreted: bool) -> bool:
+    """Timing would ruin a graph that is being captured."""
+    return not interpreted and torch.cuda.is_current_stream_capturing()

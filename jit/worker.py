@@ -4,7 +4,6 @@ The child is a fresh interpreter, so the parent's `__main__` is not imported aga
 inherited. Arguments and results travel as msgpack.
 """
 
-import importlib
 import os
 import select
 import shutil
@@ -12,17 +11,17 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
-import time
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import msgpack
 
 from kernelpick.cache.files import scratch_folder
+from kernelpick.forks import exit_with_parent
 from kernelpick.variants.errors import InputError
 
 LLVM_ERROR = "LLVM ERROR: "  # starts the last message of a compiler that gives up and aborts
@@ -61,7 +60,7 @@ class Worker:
         os.ftruncate(self._log, 0)
         try:
             with suppress(OSError):  # a child that has just died is found out below
-                self._socket.sendall(msgpack.packb([*function.split(":"), args]))
+                self._socket.sendall(msgpack.packb([function, args]))
             while (message := self._receive(timeout))[0] == "note":
                 if on_note:
                     on_note(message[1])
@@ -163,22 +162,15 @@ def serve(descriptor: int) -> None:
     global _parent
     _parent = link = socket.socket(fileno=descriptor)
     link.set_inheritable(False)
-    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
-    for module, name, args in msgpack.Unpacker(link.makefile("rb", 0), **_UNPACKING):
+    exit_with_parent(os.getppid(), _leave)
+    for function, args in msgpack.Unpacker(link.makefile("rb", 0), **_UNPACKING):
         try:
-            reply = ["done", getattr(importlib.import_module(module), name)(*args)]
+            reply = ["done", resolve_name(function)(*args)]
         except InputError as error:
             reply = ["input", str(error)]
         except Exception as error:
             reply = ["raised", f"{type(error).__name__}: {error}"]
         link.sendall(msgpack.packb(reply))
-    _leave()
-
-
-def _follow_parent(parent: int) -> None:
-    """A child stuck in a kernel would otherwise outlive a killed parent, and keep the GPU."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
     _leave()
 
 

@@ -1,4 +1,7 @@
 import os
+import runpy
+import sys
+from pathlib import Path
 
 import cc_once
 import pytest
@@ -9,6 +12,11 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Launches run in Triton's interpreter. Compiling is unaffected, since it happens in worker processes.
     os.environ["TRITON_INTERPRET"] = "1"
+
+STARTUP = str(Path(__file__).with_name("startup"))
+runpy.run_path(f"{STARTUP}/sitecustomize.py")
+sys.path.append(STARTUP)  # for compile and device workers
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")

@@ -35,11 +35,12 @@ gpu = import_module(f"{VENDOR}_stand_in.device")
 import kernelpick as kp
 from kernelpick.jit import plan as plans
 from kernelpick.jit.meta_tensors import OnMeta, layout_of
-from kernelpick.jit.tensors import torch_dtype
+from kernelpick.jit.tensors import describe_call, torch_dtype
 from kernelpick.jit.triton_backend import live, native
 from kernelpick.jit.triton_backend.arguments import stand_in
 from kernelpick.jit.triton_backend.launch import _encoded
 from kernelpick.runtime import engine as engines
+from kernelpick.runtime import shapes
 
 HIP = VENDOR == "hip"
 CONFIG = triton.Config({"BLOCK": 32}, num_warps=2)
@@ -383,7 +384,7 @@ def a_warm_call_runs_no_python_and_leaks_nothing():
         lambda: kp.ops.rms_norm(x.as_subclass(Subclass), weight, scale),
     ]
     assert weakref.ref(calls[2]())() is None
-    assert not {"describe", "run_anew"} & {*python_calls(calls[2])}
+    assert not {"describe_call", "run_anew"} & {*python_calls(calls[2])}
     counts = []
     for _ in range(2):
         for call in calls * 300:
@@ -481,7 +482,7 @@ def through_triton(engine):
 
 
 def same_call(engine, call):
-    """Cold, warm and through Triton, the call must allocate, launch and return the same."""
+    """Cold, warm, traced and through Triton, the call must allocate, launch and return the same."""
     outcomes, memory = [], {}
 
     def allocate(dims, strides=(1,), dtype=None, device=None):
@@ -508,8 +509,18 @@ def same_call(engine, call):
         with through_triton(engine):
             outcomes.append(outcome())
             assert not engine._plans.warm
+        with (
+            mock.patch.object(engine, "_plans", type(engine._plans)()),
+            mock.patch.object(engine, "_traces", type(engine._traces)()),
+            mock.patch.object(engines, "FIRST_PLANS", 0),
+            mock.patch.object(engine._plans, "run_anew", wraps=engine._plans.run_anew) as with_plan,
+        ):
+            for _ in range(3):  # the second is traced, so the third needs no plan
+                engine._plans.clear()
+                outcomes.append(outcome())
+            assert with_plan.call_count == 2
     engine._plans.clear()
-    assert outcomes[0] == outcomes[1] == outcomes[2]
+    assert outcomes == outcomes[:1] * 6
     return outcomes[0][0]
 
 
@@ -523,6 +534,46 @@ def operations():
     with torch.inference_mode():
         assert kp.ops.rms_norm(x, weight).is_inference()
     assert seen(kp.ops.rms_norm, x[:0], weight) == seen(kp.ops.rms_norm, x[:0], weight) == []
+
+
+def a_call_is_described_as_in_python():
+    x, declined = torch.zeros(6, 8, 4), []
+    plain = [x, None, x[1:, :, 1:].mT, x[0, 0, 0], x[:0].half(), torch.nn.Parameter(x), x.new_empty(2**29)]
+    odd = [x._neg_view(), x.as_subclass(Subclass), x.to("meta")]
+
+    def in_python(tensors, values):
+        declined.append(tensors)
+        return describe_call(tensors, values)
+
+    for values in ({}, {"a": 1, "b": True, "c": 1.0, "d": None, "e": 2**70, "f": Count(1)}):
+        for tensors in (plain, *([x, each] for each in odd), [x] * 60):
+            found = native.library().describe_call(in_python, tensors, values)
+            assert repr(found) == repr(describe_call(tensors, values))
+    assert len(declined) == 8
+
+
+def many_new_shapes():
+    engine, weight, x = kp.engine("rms_norm"), torch.zeros(64), torch.zeros(400, 64)
+    out, counts = torch.zeros(400, 64), range(17, 400, 2)
+    engine.configure(variant=engine.pick(x, weight))
+
+    def launches(kind=torch.Tensor):
+        return [seen(engine, x[:rows].as_subclass(kind), weight, None, out[:rows]) for rows in counts]
+
+    with mock.patch.object(shapes, "MOST_TRACES", 0):
+        wanted = launches()
+    engine._plans.clear()
+    with mock.patch.object(shapes, "load_program", wraps=shapes.load_program) as load:
+        assert launches() == wanted
+    assert (load.call_count, len(engine._plans), len(engine._plans.warm)) == (
+        1,
+        engines.FIRST_PLANS,
+        len(counts),
+    )
+    assert launches(Subclass) == wanted  # which C code declines, so that Python needs the plans again
+    assert launches(Subclass) == wanted
+    assert len(engine._plans) == len(counts)
+    engine.configure()
 
 
 def a_warm_engine_refuses_what_a_cold_one_does():
@@ -586,9 +637,9 @@ def plans_with_descriptors():
             tensors = tensors_for(engine, problem)
             symbols = {name: each for name, each in problem.items() if name != "bias"}
             _encoded.clear()
-            with mock.patch.object(engines, "load_program", wraps=engines.load_program) as load:
+            with mock.patch.object(shapes, "load_program", wraps=shapes.load_program) as load:
                 engine(*tensors, **symbols)
-            assert load.called == (place < 2)  # the later plans come from traces
+            assert load.called == (place == 0)  # the later plans come from traces
             launches = same_call(engine, lambda: engine(*tensors, **symbols))  # noqa: B023
             assert launches[0]["args"][0].startswith(tensors[0].data_ptr().to_bytes(8, "little").hex())
         plan, calls = engine.plan(*tensors, **symbols), [tensors, tensors_for(engine, problem)]

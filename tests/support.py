@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 import uuid
+from collections import Counter
+from contextlib import contextmanager
 from typing import NamedTuple
 
 KERNELS = """
@@ -134,3 +136,15 @@ def run_python(*args, env=None):
         [sys.executable, *map(str, args)], env=env, capture_output=True, text=True, timeout=500, check=False
     )
     return Ran(done.returncode, done.stdout, done.stderr)
+
+
+@contextmanager
+def operations_in():
+    """Counts the calls of each of `kp.ops`, once the block has ended."""
+    from torch.autograd.profiler import profile
+
+    counts = Counter()
+    with profile() as seen:
+        yield counts
+    names = (each.name.partition("kernelpick::") for each in seen.function_events)
+    counts.update(name for before, _, name in names if name and not before)

@@ -130,8 +130,8 @@ class _Coder:
             self.code(TEMPLATE, str(template.id))
 
     def code(self, name: str, value: Value) -> int:
-        code = self._codes.setdefault((name, value), len(self.levels[name]))
-        if code == len(self.levels[name]):
+        if (code := self._codes.get((name, value))) is None:
+            code = self._codes[name, value] = len(self.levels[name])
             self.levels[name].append(value)
         return code
 

@@ -28,9 +28,8 @@ DTYPES = {
     "u1": DType(1, "bool", "BOOLEAN"),
     "float8_e5m2fnuz": DType(1, "float8_e5m2fnuz", "FP8_E5M2_FNUZ"),
     "float8_e8m0fnu": DType(1, "float8_e8m0fnu", "FP8_E8M0"),
-    "float4_e2m1fn_x2": DType(
-        1, "float4_e2m1fn_x2"
-    ),  # hipDNN's FP4_E2M1 counts values, and this counts pairs
+    # hipDNN's FP4_E2M1 counts values, and this counts pairs.
+    "float4_e2m1fn_x2": DType(1, "float4_e2m1fn_x2"),
 }
 # MXFP4's values and scales. Neither compiler takes tensors of them; `tl.dot_scaled` reads their bytes.
 AS_BYTES = ("float4_e2m1fn_x2", "float8_e8m0fnu")

@@ -2,7 +2,8 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class KernelpickError(Exception):
@@ -38,6 +39,15 @@ def warn_once(about: object, message: str) -> None:
     if about not in _warned:
         _warned.add(about)
         warn(message, stacklevel=3)
+
+
+@contextmanager
+def refusing_unwritable(path: object, fix: str = "name another folder") -> Iterator[None]:
+    """For checks before the work starts, when an output that cannot be written is bad input."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}; {fix}") from None
 
 
 def check_format(what: object, found: object, ours: int) -> None:

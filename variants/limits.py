@@ -7,6 +7,7 @@ from typing import Any
 
 MAX_BYTES = 512 * 2**20  # of a file, once it is unpacked
 MAX_NESTING = 300  # of JSON's brackets; each level of an expression takes two
+_NUMBERS = frozenset([int, float])
 
 
 class NestingError(ValueError):
@@ -41,6 +42,7 @@ def check_nesting(value: object) -> None:
     level: list[Any] = [[value]]
     for _ in range(MAX_NESTING + 1):
         children = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [child for own in children for child in own if isinstance(child, (dict, list))]):
+        mixed = (own for own in children if not _NUMBERS.issuperset(map(type, own)))  # a model has few
+        if not (level := [child for own in mixed for child in own if isinstance(child, (dict, list))]):
             return
     raise NestingError

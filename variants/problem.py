@@ -320,10 +320,8 @@ class Signature:
             if (order, alignment) == (None, None) or (spec.optional and not symbols[f"problem.{name}"]):
                 continue
             plain = spec.layout(symbols)
-            axes, steps = (
-                [*range(plain.rank)],
-                [1 << i for i in range(5) if 1 << i >= DTYPES[plain.dtype].size],
-            )
+            axes = [*range(plain.rank)]
+            steps = [step for step in (1, 2, 4, 8, 16) if step >= DTYPES[plain.dtype].size]
             if order is not None and sorted(order) != axes:
                 raise InputError(
                     f"{name}.order is {list(order)}; it must list the axes {axes}, outermost first"

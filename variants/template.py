@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -62,6 +62,7 @@ class Template:
     constraints: tuple[Expr, ...] = ()
     priority: int = 0
     arch: tuple[str, ...] = ()  # empty: any
+    constraint_names: Mapping[Expr, str] = field(default_factory=dict)
 
     @property
     def points(self) -> int:
@@ -89,6 +90,14 @@ class Template:
         if context:
             return list(self.constraints)
         return [each for each in self.constraints if all(ref.startswith("kernel.") for ref in each.refs)]
+
+    def unmet_by(self, context: Env) -> list[str]:
+        """The names of the constraints that this target fails, whatever the variant."""
+        return [
+            self.constraint_names.get(each, str(each))
+            for each in self.constraints
+            if each.refs <= context.keys() and evaluate(each, context) is not True
+        ]
 
     def find(self, metadata: Mapping[str, object], context: Env) -> Variant | None:
         """The variant with these values, if the space holds it. This never lists the space."""

@@ -1,4 +1,4 @@
-"""Running code once on traced sizes, to get straight-line Python that does the same for other sizes.
+"""Running code once on traced sizes, to get straight-line code that does the same for other sizes.
 
 A traced number records its arithmetic. Whatever else is learnt of it, by a comparison or by taking its value,
 becomes a guard: the generated function gives its result only for sizes that pass every guard, and so would
@@ -13,15 +13,15 @@ from __future__ import annotations
 import hashlib
 import math
 import operator
-import re
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+from kernelpick.variants.steps import Operand, Run, Step, guard, in_c, in_python, new_list, new_tuple, updated
 
 SIZE_BITS = 31  # larger sizes are not traced, which saves most guards against overflow
 MOST_STEPS = 100_000  # of one trace; `size in range(...)` would compare with every member
 
-_VARIABLE = re.compile(r"\bv[0-9a-f]{20}\b")
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv}
 
 Exits: TypeAlias = "dict[Hashable, Path]"
@@ -30,8 +30,8 @@ Exits: TypeAlias = "dict[Hashable, Path]"
 class Path(NamedTuple):
     """A generated function, and the paths that go on from it."""
 
-    run: Callable[..., Any]  # gives its result in a list, or else the key of an exit
-    guards: Sequence[tuple[str, Hashable]]  # each one's expression, and the value that passes
+    run: Run  # gives its result in a list, or else the key of an exit
+    guards: Sequence[tuple[str, Hashable]]  # each one's variable, and the value that passes
     exits: Exits  # by a guard's place and its other value; a caller may add keys for what follows the result
 
 
@@ -40,7 +40,7 @@ def follow(exits: Exits, key: Hashable, sizes: Sequence[int], given: Any = None)
     try:
         while path := exits.get(key):
             run, _, exits = path
-            key = run(given, *sizes)
+            key = run(given, sizes)
             if type(key) is list:
                 return key[0], exits
     except Exception:  # the code itself will raise it, in its own words
@@ -55,28 +55,26 @@ def can_trace(sizes: Sequence[int]) -> bool:
 class Trace:
     """What one run did with `sizes`. Objects of the `records` classes are made anew for each result.
 
-    Only the sizes at the places in `varying` are traced. The paths hold for the others' present values.
+    With the launcher's `library`, its paths run in C.
     """
 
-    def __init__(
-        self, sizes: Sequence[int], varying: Collection[int], records: tuple[type, ...] = ()
-    ) -> None:
+    def __init__(self, sizes: Sequence[int], records: tuple[type, ...] = (), library: Any = None) -> None:
         assert can_trace(sizes)
         self._names = [f"s{place}" for place in range(len(sizes))]
-        self._records, self._steps = records, 0
+        self._records, self._steps, self._library = records, 0, library
         self._passed: set[str] = set()  # the guards of the paths that lead here
-        self._formulas: dict[str, str] = {}  # of the variables
+        self._formulas: dict[str, Step] = {}  # of the variables
         self._numbers: dict[str, Traced] = {}
-        self._globals: dict[str, Any] = {}
+        self._kept: list[Any] = []  # what is known by its id, which another object must not take
         self.sizes: list[Any] = [
-            Traced(self, f"s{place}", size, 0, 2**SIZE_BITS - 1) if place in varying else size
-            for place, size in enumerate(sizes)
+            Traced(self, name, size, 0, 2**SIZE_BITS - 1)
+            for name, size in zip(self._names, sizes, strict=True)
         ]
-        tests = (
-            f"0 <= s{place} < {2**SIZE_BITS}" if place in varying else f"s{place} == {size}"
-            for place, size in enumerate(sizes)
-        )
-        self._guards: dict[str, Any] = {" and ".join(tests) or "True": True}
+        least, most = (self._variable(each, (0,), (0,), *self._names) for each in (min, max))
+        self._guards: dict[str, Any] = {
+            self._variable(operator.lt, least, (0,)): False,
+            self._variable(operator.lt, most, (2**SIZE_BITS,)): True,
+        }
 
     def add(self, exits: Exits, key: Hashable, result: Any, given: Any = None) -> Exits:
         """Have `follow` give this result from now on, with its own `given` in place of this one."""
@@ -90,6 +88,11 @@ class Trace:
                 return path.exits
         return exits.setdefault(key, self._generate(result, given)).exits
 
+    def add_root(self, exits: Exits, key: Hashable, result: Any) -> None:
+        """`add`, for a path that is followed from the start, and not after those that were added before."""
+        self._passed = set()
+        self.add(exits, key, result)
+
     def close(self) -> None:
         """A traced number that has escaped raises from now on, instead of standing for its old value."""
         self._steps = MOST_STEPS
@@ -99,46 +102,40 @@ class Trace:
         if self._steps > MOST_STEPS:
             raise RuntimeError("a size is used after its trace has ended, or too often")
 
-    def _variable(self, formula: str, label: str = "") -> str:
+    def _variable(self, function: Callable[..., Any], *operands: Operand, label: str = "") -> str:
         """Its name depends only on the label or the formula, so a guard reads the same in every trace."""
-        name = "v" + hashlib.blake2b((label or formula).encode(), digest_size=10).hexdigest()
-        self._formulas[name] = formula
+        text = label or " ".join([str(id(function)), *map(_text, operands)])
+        name = "v" + hashlib.blake2b(text.encode(), digest_size=10).hexdigest()
+        if name not in self._formulas:
+            self._formulas[name] = Step(name, function, operands)
         return name
 
-    def _number(self, formula: str, value: float, low: float, high: float) -> Any:
+    def _number(self, formula: Sequence[Any], value: float, low: float, high: float) -> Any:
         self._step()
         if low == high:
             return value
-        name = self._variable(formula)
+        name = self._variable(*formula)
         return self._numbers.setdefault(name, Traced(self, name, value, low, high))
 
-    def _constant(self, value: Any) -> str:
-        if value is None or type(value) in (int, bool) or (type(value) is float and math.isfinite(value)):
-            return f"({value})"
-        self._globals[f"c{id(value)}"] = value
-        return f"c{id(value)}"
-
     def _source(self, value: Any, known: dict[int, str | None]) -> str | None:
-        """An expression that makes the value again, or None if it is the same for all sizes."""
+        """A variable that makes the value again, or None if it is the same for all sizes."""
         if type(value) is Traced:
             return value.name
         if id(value) not in known:
-            self._globals[f"kept{id(value)}"] = value  # or another object could take its id
-            formula = self._formula(value, known)
-            known[id(value)] = formula and self._variable(formula)
+            self._kept.append(value)
+            known[id(value)] = self._made(value, known)
         return known[id(value)]
 
-    def _formula(self, value: Any, known: dict[int, str | None]) -> str | None:
-        kind, constant = type(value), self._constant
+    def _made(self, value: Any, known: dict[int, str | None]) -> str | None:
+        kind = type(value)
         if kind is dict or kind in self._records:
             fields = value if kind is dict else vars(value)
-            found = {name: self._source(each, known) for name, each in fields.items()}
-            changing = [f"{constant(name)}: {each}" for name, each in found.items() if each]
+            changing = {name: found for name, each in fields.items() if (found := self._source(each, known))}
             if kind is dict and not changing:
                 return None
-            fixed = {name: None if found[name] else each for name, each in fields.items()}
-            made = f"{{**{constant(fixed)}, {', '.join(changing)}}}"
-            return made if kind is dict else f"{constant(_record)}({constant(kind)}, {made})"
+            fixed = {name: None if name in changing else each for name, each in fields.items()}
+            made = self._variable(updated, (fixed,), ((*changing,),), *changing.values())
+            return made if kind is dict else self._variable(_record, (kind,), made)
         if kind is partial and not value.keywords:
             items: Sequence[Any] = (value.func, *value.args)
         elif kind is list or isinstance(value, tuple):
@@ -147,40 +144,38 @@ class Trace:
             return None
         if not any(sources := [self._source(each, known) for each in items]):
             return None
-        listed = "".join(f"{each or constant(item)}, " for each, item in zip(sources, items, strict=True))
-        if kind is partial:
-            return f"{constant(partial)}({listed})"
-        if kind in (list, tuple):
-            return f"[{listed}]" if kind is list else f"({listed})"
-        return f"{constant(_new_tuple)}({constant(kind)}, ({listed}))"
+        operands = [each or (item,) for each, item in zip(sources, items, strict=True)]
+        if kind is partial or kind is list:
+            return self._variable(partial if kind is partial else new_list, *operands)
+        made = self._variable(new_tuple, *operands)
+        return made if kind is tuple else self._variable(_new_tuple, (kind,), made)
 
     def _generate(self, result: Any, given: Any) -> Path:
         guards = [(test, passes) for test, passes in self._guards.items() if test not in self._passed]
         self._passed.update(self._guards)
-        defined: set[str] = set()
+        steps: list[Step] = []
+        made = self._source(result, {} if given is None else {id(given): "given"}) or (result,)
+        left = dict(self._formulas)
 
-        def needed_by(expression: str) -> Iterator[str]:
-            for name in _VARIABLE.findall(expression):
-                if name not in defined:
-                    defined.add(name)
-                    yield from needed_by(self._formulas[name])
-                    yield f"{name} = {self._formulas[name]}"
+        def emit(operand: Operand) -> None:
+            if isinstance(operand, str) and (step := left.pop(operand, None)):
+                for each in step.operands:
+                    emit(each)
+                steps.append(step)
 
-        lines: list[str] = []
         for place, (test, passes) in enumerate(guards):
-            lines += needed_by(test)
-            if type(passes) is bool:
-                lines.append(f"if {'not ' * passes}({test}): return {place}, {not passes}")
-            else:
-                lines.append(f"if (found := {test}) != {self._constant(passes)}: return {place}, found")
-        made = self._source(result, {} if given is None else {id(given): "given"}) or self._constant(result)
-        lines += [*needed_by(made), f"return [{made}]"]
-        # Only the tracer's own words and integers are in the text. Every other value is a global.
-        text = "\n ".join([f"def run(given, {', '.join(self._names)}):", *lines])
-        read = " ".join([text, *self._formulas.values()])
-        scope = {name: self._globals[name] for name in re.findall(r"\bc\d+\b", read)}
-        exec(compile(text, "<kernelpick trace>", "exec"), scope)
-        return Path(scope["run"], guards, {})
+            emit(test)
+            steps.append(Step("", guard, (test, (passes,), (place,))))
+        emit(made)
+        steps.append(Step("result", new_list, (made,)))
+        run = in_c(self._library, self._names, steps) if self._library else in_python(self._names, steps)
+        return Path(run, guards, {})
+
+
+def _text(operand: Operand) -> str:
+    if isinstance(operand, str):
+        return operand
+    return f"({operand[0]})" if type(operand[0]) in (int, bool, float) else f"c{id(operand[0])}"
 
 
 _new_tuple = tuple.__new__
@@ -278,18 +273,21 @@ def decide(function: Callable[..., Any], *args: Any) -> Any:
     if not (trace := next(_traces(args), None)):
         return function(*args)
     result = function(*untraced(args))
-    formula = f"repr({trace._constant(function)}(*{trace._source(args, {})}))"
-    trace._guards[trace._variable(formula, f"decision {len(trace._guards)}")] = repr(result)
+    made, label = trace._source(args, {}) or (args,), f"decision {len(trace._guards)}"
+    trace._guards[trace._variable(_decision, (function,), made, label=label)] = repr(result)
     return result
+
+
+def _decision(function: Callable[..., Any], args: Sequence[Any]) -> str:
+    return repr(function(*args))
 
 
 def compute(function: Callable[..., float | None], *args: Any) -> Any:
     """Call a function that cannot be traced, from scalars to a number or None. Only its type is guarded."""
     trace = next(_traces(args))
     result = function(*untraced(args))
-    listed = ", ".join(each.name if type(each) is Traced else trace._constant(each) for each in args)
-    formula = f"{trace._constant(function)}({listed})"
-    trace._guards[f"type({trace._variable(formula)})"] = type(result)
+    formula: tuple[Any, ...] = (function, *(each.name if type(each) is Traced else (each,) for each in args))
+    trace._guards[trace._variable(type, trace._variable(*formula))] = type(result)
     return None if result is None else trace._number(formula, result, -math.inf, math.inf)
 
 
@@ -300,9 +298,8 @@ def extreme(function: Callable[..., Any], *numbers: Any) -> Any:
         (a, x, x_low, x_high), (b, y, y_low, y_high) = _parts(left), _parts(right)
         if x_high <= y_low or y_high <= x_low:
             return left if (x_high <= y_low) == (function is min) else right
-        formula = f"{a} if {a} {'<' if function is min else '>'} {b} else {b}"
         bounds = function(x_low, y_low), function(x_high, y_high)
-        return _trace_of(left, right)._number(formula, function(x, y), *bounds)
+        return _trace_of(left, right)._number((function, a, b), function(x, y), *bounds)
 
     return reduce(of_two, numbers)
 
@@ -321,13 +318,13 @@ def _trace_of(left: Any, right: Any) -> Trace:
     return trace
 
 
-def _parts(number: Any) -> tuple[str, Any, Any, Any]:
-    """Its source, its value, and its bounds."""
+def _parts(number: Any) -> tuple[Any, Any, Any, Any]:
+    """Its operand, its value, and its bounds."""
     if type(number) is Traced:
         return number.name, number.value, number.low, number.high
     if type(number) not in (int, bool, float):
         raise TypeError(f"a traced number meets a {type(number).__name__}")
-    return f"({number})", number, number, number
+    return (number,), number, number, number
 
 
 def _are_integers(left: Any, right: Any) -> bool:
@@ -352,7 +349,7 @@ def _apply(symbol: str, left: Any, right: Any) -> Any:
         corners = [-math.inf, math.inf]
     else:
         corners = [function(p, q) for p in (x_low, x_high) for q in (y_low, y_high)]
-    return trace._number(f"{a} {symbol} {b}", function(x, y), min(corners), max(corners))
+    return trace._number((function, a, b), function(x, y), min(corners), max(corners))
 
 
 def _less(left: Any, right: Any) -> bool:
@@ -360,7 +357,7 @@ def _less(left: Any, right: Any) -> bool:
     holds = bool(x < y)
     if x_high < y_low or y_high <= x_low or a == b:
         return holds
-    trace._guards[f"{a} < {b}"] = holds
+    trace._guards[trace._variable(operator.lt, a, b)] = holds
     if _are_integers(left, right):
         lesser, greater, gap = (left, right, 1) if holds else (right, left, 0)
         if type(lesser) is Traced:
@@ -375,7 +372,7 @@ def _equal(left: Traced, right: Any) -> bool:
     holds = bool(x == y)
     if x_high < y_low or y_high < x_low or a == b or x_low == x_high == y_low == y_high:
         return holds
-    trace._guards[f"{a} == {b}"] = holds
+    trace._guards[trace._variable(operator.eq, a, b)] = holds
     if _are_integers(left, right) and holds:
         left.low, left.high = max(x_low, y_low), min(x_high, y_high)
         if type(right) is Traced:  # from here on, what is known of one serves for both

@@ -15,6 +15,7 @@ from kernelpick.heuristics.workload_guess import guess_workload
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.expr import Expr
 from kernelpick.variants.expr.columns import Doubles
+from kernelpick.variants.problem import is_layout_symbol
 from kernelpick.variants.target import Target
 
 # One problem's entries of an Evaluation, and of each picker's Picks.
@@ -125,6 +126,7 @@ def evaluate_model(model: Model, timings: Timings) -> Evaluation:
     if not len(problems):
         raise InputError("no problem has two or more timed variants, so no pick can be judged; time more")
     lacking = {name for feature in model.ranker.features for name in feature.refs} - timings.columns.keys()
+    lacking = {name for name in lacking if not is_layout_symbol(name)}  # the tensors were contiguous
     if needed := sorted(name for name in lacking if name.startswith(("problem.", "kernel."))):
         raise InputError(f"the model reads {', '.join(needed)}, which the table lacks; add those columns")
     folds = [np.isin(timings.problem, problems[fold::5]) for fold in range(min(5, len(problems)))]

@@ -22,8 +22,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPRegressor
 from threadpoolctl import threadpool_limits
 
+from kernelpick.forks import exit_with_parent
 from kernelpick.heuristics.fitting.features import derive_features
-from kernelpick.heuristics.fitting.pool import exit_with_parent
 from kernelpick.heuristics.fitting.timings import Rows, Timings
 from kernelpick.heuristics.model import Floats, Model, Network, Ranker, range_of
 from kernelpick.heuristics.scorer.bulk import chunks

@@ -12,8 +12,16 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPRegressor
 from threadpoolctl import threadpool_limits
 
-from kernelpick.heuristics.general.features import IN_LIMIT, LAUNCH_CYCLES, TERMS, Described, estimate, inputs
-from kernelpick.heuristics.general.model import LAG, GeneralModel
+from kernelpick.heuristics.general.features import (
+    IN_LIMIT,
+    LAG,
+    LAUNCH_CYCLES,
+    TERMS,
+    Described,
+    estimate,
+    inputs,
+)
+from kernelpick.heuristics.general.model import GeneralModel
 from kernelpick.heuristics.model import Floats, Network
 from kernelpick.heuristics.prior import CYCLE_SECONDS
 from kernelpick.variants.counts import Array

@@ -1,5 +1,7 @@
 """The time that each part of a GPU needs for a call, and the general model's inputs, which follow from it."""
 
+from functools import lru_cache
+from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,9 +41,11 @@ LIMITS = {
 }
 TERMS = [term for terms in LIMITS.values() for term in terms]
 IN_LIMIT = np.array([[term in terms for term in TERMS] for terms in LIMITS.values()], dtype=np.float32)
+_ONES = np.ones(len(LIMITS), dtype=np.float32)
 _LATENCY, _L2 = [*LIMITS].index("latency"), TERMS.index("l2")
 _IN_SIMDS, _PIPES, _WAITS = slice(TERMS.index("shared")), slice(len(PIPES)), slice(len(PIPES), _L2)
 _BY_BLOCK = ("trips", *TERMS[:_L2])
+_ROW = {name: row for row, name in enumerate(("trips", *TERMS))}
 _ACCESSES = ("load", "store", "atomic")
 
 # Each with the range that it is clipped to. Its logarithm is the input.
@@ -76,7 +80,6 @@ FACTS = {
     "columns a warp": (8, 256),
     "bytes in flight a thread": (2, 2048),
 }
-_LOW, _HIGH = np.array([*FACTS.values()], dtype=np.float32).T[:, :, None]
 _COMPARED = ["units", "latency", "l2"]
 INPUTS = [
     *TERMS,
@@ -87,6 +90,9 @@ INPUTS = [
     "lead",
     "size",
 ]
+LAG, _LEAD, _SIZE = map(INPUTS.index, ("lag", "lead", "size"))
+_ENDS = accumulate(map(len, (TERMS, FACTS, _COMPARED, _COMPARED)), initial=0)
+_OF_TERMS, _OF_FACTS, _OF_COMPARED, _OVER_LEAST = starmap(slice, pairwise(_ENDS))
 
 
 class Described(NamedTuple):
@@ -126,7 +132,9 @@ class Describer:
             "own matrix": cycles["matrix"] * idle * (1 - beside) / 2,
             "own shared": (cycles["shared"] + cycles["cache"]) / 4,
         }
-        self._by_block = _floats([(cycles | own)[name] for name in _BY_BLOCK])
+        self._by_block = _floats([(cycles | own)[name] for name in _BY_BLOCK]).swapaxes(0, 1).copy()
+        self._in_body = np.zeros((len(_ROW), len(idle)), dtype=np.float32)  # the first block, which runs once
+        self._in_body[: len(_BY_BLOCK)] = self._by_block[0]
 
         self._blocks = np.array([each.block for each in accesses], dtype=np.intp)
         self._tensors = np.array([each.tensor for each in accesses], dtype=np.intp)
@@ -157,32 +165,41 @@ class Describer:
             "columns a warp": demands.warp_columns,
             "bytes in flight a thread": demands.in_flight / demands.threads,
         }
+        self._every = np.ones(len(accesses), dtype=np.float32)  # a product with it is quicker than `sum`
+        self._one = np.ones_like(self._warps)  # NumPy takes longer over a number than over a column
+        self._units, self._cached = self._one * target.cu_count, self._loads * L1_BYTES
         self._fixed = {name: _floats(each) for name, each in fixed.items()}
 
     def __call__(self, sizes: Sizes) -> Described:
         target, rate = self._target, self._target.peak_memory_bandwidth * CYCLE_SECONDS
-        programs, ends, tensor_bytes = map(
-            _floats, (np.maximum(sizes.programs, 1), sizes.runs, sizes.tensor_bytes)
-        )
-        runs = (ends[:, 0] + ends[:, 1]) / 2
-        cycles = np.zeros((len(TERMS) + 1, len(programs)), dtype=np.float32)
-        term = dict(zip(("trips", *TERMS), cycles, strict=True))  # each a view of its row
-        np.einsum("kbc,bc->kc", self._by_block, runs, out=cycles[: len(_BY_BLOCK)])
-        issued = np.einsum("bc,bsc->sc", self._by_block[_BY_BLOCK.index("issue")], ends)
+        one, units = self._one, self._units
+        ends, tensor_bytes = _floats(sizes.runs), _floats(sizes.tensor_bytes)
+        programs, runs = np.maximum(_floats(sizes.programs), one), ends[:, 0]
+        if is_uneven := runs.tobytes() != ends[:, 1].tobytes():  # the first program is unlike the last
+            runs = (runs + ends[:, 1]) / 2
+        cycles = self._in_body.copy()
+        in_blocks = cycles[: len(_BY_BLOCK)]
+        for block in range(1, len(runs)):
+            in_blocks += self._by_block[block] * runs[block]
+        longest = one
+        if is_uneven:
+            issued = np.einsum("bc,bsc->sc", self._by_block[:, _ROW["issue"]], ends)
+            longest = (np.maximum(issued[0], issued[1]) + 1) / (cycles[_ROW["issue"]] + 1)
 
-        each_unit = programs / target.cu_count
+        each_unit = programs / units
         queue, spread = np.ceil(each_unit), each_unit / self._occupancy
         resident, waves = np.minimum(queue, self._occupancy), np.ceil(queue / self._occupancy)
-        running = np.minimum(resident, each_unit) * target.cu_count
+        running = np.minimum(resident, each_unit) * units
 
         # The bytes of one program, and those of the launch that come from device memory
         times, size = runs.take(self._blocks, axis=0), tensor_bytes[self._tensors]
         moved = times * _floats(sizes.fill) * self._moved
-        useful, touched, (needed, sectors, short, widths) = moved[0], moved[1], moved.sum(axis=1)
-        needed += 1
-        traffic = (1 - self._loads * L1_BYTES / (size + L1_BYTES)).dot(touched) + 1
-        unique = np.minimum(self._in_tensor.dot(touched) * programs, tensor_bytes[:, None]).sum(axis=0) + 1
+        useful, touched, sums = moved[0], moved[1], self._every @ moved
+        needed, sectors, short, widths = sums[0] + one, sums[1], sums[2], sums[3]
+        traffic = (self._every - self._cached / (size + L1_BYTES)).dot(touched) + one
+        unique = np.minimum(self._in_tensor.dot(touched) * programs, tensor_bytes[:, None]).sum(axis=0) + one
 
+        requests, loads = cycles[_ROW["requests"]], cycles[_ROW["loads"]]
         facts = self._fixed | {
             "programs for a unit": each_unit,
             "waves": spread,
@@ -196,33 +213,39 @@ class Describer:
             "reuse": traffic * programs / unique,
             "stores": self._stores.dot(touched) / traffic,
             "footprint": unique / target.l2_size,
-            "trips": term["trips"],
-            "longest program": (np.maximum(issued[0], issued[1]) + 1) / (term["issue"] + 1),
-            "fill": needed / ((times * self._useful).sum(axis=0) + 1),
+            "trips": cycles[_ROW["trips"]],
+            "longest program": longest,
+            "fill": needed / (self._every.dot(times * self._useful) + one),
             "bytes a program": traffic,
-            "requests a wait": term["requests"] / (term["loads"] + 1) * (LOAD_CYCLES / REQUEST_CYCLES),
+            "requests a wait": requests / (loads + one) * (LOAD_CYCLES / REQUEST_CYCLES),
         }
 
         l2_cost = AMD_L2_COST if target.vendor == "amd" else 1
-        term["l2"][:] = traffic * np.maximum(queue * (l2_cost / PORT_BYTES), each_unit * (l2_cost / L2_BYTES))
-        term["dram"][:] = unique / rate
-        term["short runs"][:] = term["dram"] * short / (2 * sectors + 1)
+        cycles[_ROW["l2"]] = traffic * np.maximum(
+            queue * (l2_cost / PORT_BYTES), each_unit * (l2_cost / L2_BYTES)
+        )
+        cycles[_ROW["dram"]] = unique / rate
+        cycles[_ROW["short runs"]] = cycles[_ROW["dram"]] * short / (sectors + sectors + one)
         if self._has_second_pass:
             evicted = (traffic * running * (2 / target.l2_size) - 1).clip(0, 1)
-            term["second pass"][:] = self._again @ touched * programs * evicted / rate
+            cycles[_ROW["second pass"]] = self._again @ touched * programs * evicted / rate
         if self._has_atomics:
-            term["atomics"][:] = self._atomics / ATOMIC_BYTES @ touched * each_unit
+            cycles[_ROW["atomics"]] = self._atomics / ATOMIC_BYTES @ touched * each_unit
             contended = self._atomics * CONTENDED_CYCLES / np.maximum(size, LINE)
-            term["contention"][:] = contended @ useful * programs
-        term["dispatch"][:] = programs
-        term["prefetch"][:] = np.maximum(term["prefetch"] - term["own issue"], 0)
+            cycles[_ROW["contention"]] = contended @ useful * programs
+        cycles[_ROW["dispatch"]] = programs
+        prefetch = cycles[_ROW["prefetch"]]
+        prefetch -= np.minimum(prefetch, cycles[_ROW["own issue"]])
 
         cycles = cycles[1:]
-        cycles[_IN_SIMDS] *= np.maximum(self._simds / facts["resident warps"], 1)  # some may be idle
+        cycles[_IN_SIMDS] *= np.maximum(self._simds / facts["resident warps"], one)  # some may be idle
         cycles[_PIPES] *= queue
-        cycles[_WAITS] *= (waves + np.maximum(spread, 1)) / 2  # the waves overlap in part
-        cycles *= 1 + 2 / 3 * np.minimum(facts["longest program"] - 1, 1) / waves
-        return Described(np.fmin(cycles, MOST_CYCLES, out=cycles), _floats([facts[name] for name in FACTS]))
+        cycles[_WAITS] *= (waves + np.maximum(spread, one)) / 2  # the waves overlap in part
+        if is_uneven:
+            cycles *= 1 + 2 / 3 * np.minimum(longest - 1, 1) / waves
+        if not cycles.flat[cycles.argmax()] <= MOST_CYCLES:  # or NaN
+            np.fmin(cycles, MOST_CYCLES, out=cycles)
+        return Described(cycles, _floats([facts[name] for name in FACTS]))
 
 
 def _floats(values: Any) -> Any:
@@ -232,28 +255,38 @@ def _floats(values: Any) -> Any:
 def estimate(cycles: Floats) -> tuple[Floats, Floats]:
     """Each limit's cycles, and the launch's."""
     limits = IN_LIMIT.dot(cycles)
-    return limits, np.sqrt(np.einsum("lc,lc->c", limits, limits)) + LAUNCH_CYCLES
+    return limits, _overlapped(limits) + LAUNCH_CYCLES
+
+
+def _overlapped(limits: Floats) -> Any:
+    return np.sqrt(_ONES[: len(limits)].dot(limits * limits))
 
 
 def inputs(described: Described, factors: Floats) -> Floats:
     """A row for each of INPUTS. Some compare a config with the others."""
     cycles = described.cycles * factors[:, None]
     limits, total = estimate(cycles)
-    best = total.min()
-    compared = np.array(
-        [np.sqrt(np.einsum("lc,lc->c", limits[_PIPES], limits[_PIPES])), limits[_LATENCY], cycles[_L2]]
-    )
-    padded, lag = compared + best / 3, np.log2(total / best)
-    parts = [
-        np.sqrt(cycles / total),
-        np.log2(np.fmin(np.fmax(described.facts, _LOW), _HIGH)),
-        np.sqrt(compared / total),
-    ]
-    parts += [
-        np.log2(padded / padded.min(axis=1, keepdims=True)),
-        [lag, np.sqrt(lag), np.full_like(lag, np.log2(best))],
-    ]
-    return np.concatenate(parts)
+    best, (low, high) = total[total.argmin()], _ranges(len(total))
+    compared = np.array([_overlapped(limits[_PIPES]), limits[_LATENCY], cycles[_L2]])
+    padded, rows = compared + best / 3, np.empty((len(INPUTS), len(total)), dtype=cycles.dtype)
+    np.sqrt(cycles / total, out=rows[_OF_TERMS])
+    np.log2(np.fmin(np.fmax(described.facts, low), high), out=rows[_OF_FACTS])
+    np.sqrt(compared / total, out=rows[_OF_COMPARED])
+    np.log2(padded / padded.min(axis=1, keepdims=True), out=rows[_OVER_LEAST])
+    np.sqrt(np.log2(total / best, out=rows[LAG]), out=rows[_LEAD])
+    rows[_SIZE] = np.log2(best)
+    return rows
+
+
+@lru_cache(8)
+def _ranges(configs: int) -> tuple[Floats, Floats]:
+    low, high = _floats([*FACTS.values()]).T
+    return widened(low, configs), widened(high, configs)
+
+
+def widened(values: Floats, configs: int) -> Floats:
+    """A column for each config. NumPy takes three times as long if it has to broadcast one."""
+    return values[:, None].repeat(configs, axis=1)
 
 
 def limit_of(described: Described, factors: Floats) -> list[str]:

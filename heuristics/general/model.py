@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelpick.cache.files import replace_file
-from kernelpick.heuristics.general.features import INPUTS, TERMS, Described, estimate, inputs
+from kernelpick.heuristics.general.features import INPUTS, TERMS, Described, estimate, inputs, widened
 from kernelpick.heuristics.model import Floats, Network
 from kernelpick.variants.errors import InputError, check_format
 from kernelpick.variants.limits import load_json, read_bytes
@@ -19,7 +20,6 @@ Rows: TypeAlias = NDArray[np.intp]
 
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("models")
-LAG = INPUTS.index("lag")
 ESTIMATE_SHARE = 0.3  # of a score, which keeps it sound for kernels unlike those that were timed
 CONTENDERS = 128  # the best by the estimate, which the network scores
 LEADERS, RIVALS = 12, 48  # the places that go to configs unlike those before them, and those that compete
@@ -43,22 +43,33 @@ class GeneralModel:
         `bias` is added to the scores. Like configs are misjudged alike, so the leaders are chosen to differ.
         """
         total = estimate(described.cycles * self.factors[:, None])[1]
-        scores = np.log(total.min() / total) + bias
+        scores = np.log(total[total.argmin()] / total) + bias
         order = _best_first(scores)
         rows = order[:CONTENDERS]
         given = inputs(described.take(rows), self.factors)
-        np.minimum(np.maximum(given, self.low[:, None], out=given), self.high[:, None], out=given)
+        (low, high, spread), layers = _for_configs(self, len(rows))
+        np.minimum(np.maximum(given, low, out=given), high, out=given)
         signal: Any
-        scaled = signal = np.divide(given, self.spread[:, None], out=given)
-        for depth, (weights, biases) in enumerate(self.network):
-            signal = weights.T.dot(np.maximum(signal, 0, out=signal) if depth else signal)
-            signal += biases[:, None]
+        scaled = signal = np.divide(given, spread, out=given)
+        for weights, biases, zeros in layers:
+            signal = weights.dot(signal if signal is scaled else np.maximum(signal, zeros, out=signal))
+            signal += biases
         scores[rows] = own = (1 - ESTIMATE_SHARE) * (signal[0] + bias[rows]) + ESTIMATE_SHARE * scores[rows]
         places = _best_first(own)
         rivals = places[:RIVALS]
         places[:RIVALS] = rivals[_varied(own[rivals], scaled.take(rivals, axis=1))]
         order[:CONTENDERS] = rows[places]
         return order, scores - scores[order[0]]
+
+
+@lru_cache(8)
+def _for_configs(model: GeneralModel, configs: int) -> tuple[list[Floats], list[tuple[Floats, ...]]]:
+    """The inputs' ranges and spreads, and each layer with the floor of the ReLU before it."""
+    layers: list[tuple[Floats, ...]] = [
+        (weights.T, widened(biases, configs), np.zeros((len(weights), configs), dtype=np.float32))
+        for weights, biases in model.network
+    ]
+    return [widened(each, configs) for each in (model.low, model.high, model.spread)], layers
 
 
 def _best_first(scores: Floats) -> Rows:

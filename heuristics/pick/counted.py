@@ -56,6 +56,7 @@ class Counted:
             sample = catalog[self._rows]
         by_id = sorted(range(len(sample)), key=lambda place: sample.variants[place].id)
         self._rows, self._variants = self._rows[by_id], np.fromiter(sample.variants, dtype=object)[by_id]
+        self._places, self.is_whole = np.arange(len(sample)), sample is catalog
         self._count = counter(self._variants.tolist())
         self._describer = lru_cache(MOST_READINGS)(partial(Describer, target=target))
         self._tie_breaks = TIE_BREAK * _moderation(catalog[self._rows])
@@ -64,9 +65,9 @@ class Counted:
         """Those that `rank` scores, by id."""
         return self._at(allowed[self._rows])
 
-    def rank(self, problem: Problem, allowed: Mask, bias: Floats | None = None) -> Order:
+    def rank(self, problem: Problem, allowed: Mask | None = None, bias: Floats | None = None) -> Order:
         """`bias` has what else is known of each row of the catalog, as a score."""
-        places = allowed[self._rows].nonzero()[0]
+        places = self._places if allowed is None else allowed[self._rows].nonzero()[0]
         known = self._tie_breaks if bias is None else self._tie_breaks + bias[self._rows]
         try:
             described, fits, unread = self._read(problem)
@@ -76,14 +77,16 @@ class Counted:
         known = np.where(fits, known, known - UNFIT)
         if not len(places):
             return Order(places, known[places], unread, described)
-        order, scores = self.model.rank(
-            described if len(places) == len(known) else described.take(places), known[places]
-        )
+        if len(places) == len(known):
+            order, scores = self.model.rank(described, known)
+            return Order(order, scores[order], unread, described)
+        order, scores = self.model.rank(described.take(places), known[places])
         return Order(places[order], scores[order], unread, described)
 
-    def ranked(self, problem: Problem) -> list[Variant]:
-        """The counted variants by the general model alone, with no rule applied."""
-        return self._at(self.rank(problem, np.ones(len(self.catalog), bool)).rows)
+    def ranked(self, problem: Problem) -> tuple[list[Variant], bool]:
+        """The counted variants by the general model alone, with no rule applied, and whether it read them."""
+        order = self.rank(problem)
+        return self._at(order.rows), order.described is not None
 
     def doubts(self, problem: Problem) -> bool | None:
         """Whether the order rests on a guess, or on another arch's timings. None if there is no order."""
@@ -98,7 +101,7 @@ class Counted:
 
     def variants(self, order: Order, allowed: Mask) -> Iterator[Variant]:
         ranked = iter(self._at(order.rows))
-        if len(self._rows) == len(allowed):
+        if self.is_whole:
             return ranked
         return itertools.chain(ranked, self.catalog[np.setdiff1d(np.flatnonzero(allowed), self._rows)])
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from kernelpick.heuristics.model import Ranker, edge
+from kernelpick.heuristics.model import Ranker, edge, unmet
 from kernelpick.heuristics.pick.full import BoundModel, FullPath, in_tie_order
 from kernelpick.heuristics.pick.rules import held_back, knob_matchers, prior_of, with_precedence
-from kernelpick.heuristics.ranking import lags, margin, rank_by
+from kernelpick.heuristics.ranking import margin, rank_by
 from kernelpick.heuristics.scorer.lowering import Program
 from kernelpick.heuristics.scorer.scorer import Scorer
 from kernelpick.variants.catalog import Catalog, ExprMatcher
@@ -17,6 +17,7 @@ from kernelpick.variants.expr import ColumnEnv, Env, Expr, Lit, Ref, Value, op
 from kernelpick.variants.expr.columns import Doubles
 from kernelpick.variants.problem import Problem, Signature
 from kernelpick.variants.template import Variant
+from kernelpick.variants.tracing import decide
 
 MOST_PRESORTED = 20_000  # variants; a scorer over the catalog needs every id, to break ties
 
@@ -46,6 +47,12 @@ class _VariantScorer:
         row = self._scorer.search(*prepared) if prepared else self._scorer.best(self._env(problem))
         return self._variants[row] if row >= 0 else None
 
+    def traced_best(self, problem: Problem) -> Variant | None:
+        """`best`, so that a trace of it searches again for its own sizes. None too if NumPy would search."""
+        prepared = self._prepare(problem)
+        row = decide(self._scorer.search, *prepared) if prepared else -1
+        return self._variants[row] if row >= 0 else None
+
     def scores(self, problem: Problem, changes: Env) -> Doubles:
         if changes or not (prepared := problem.derive(self._prepare)):
             return self._scorer.scores({**self._env(problem), **changes})
@@ -70,23 +77,29 @@ class OutOfRangePick:
         listed = set(shortlist.variants)
         self._shortlisted = np.array([variant in listed for variant in catalog.variants])
         self._favourite = _VariantScorer(shortlist, model.ranker, shortlist.admit)
-        self._admitted = _VariantScorer(catalog, Lit(0), catalog.admit)
+        prior = prior_of(catalog.packs, catalog.path.full.target)
+        self._admitted = _VariantScorer(catalog, prior, catalog.admit)
         # These two also score the edge of the range, where other variants may be admitted.
         self._ranker = _VariantScorer(catalog, model.ranker, Lit(True))
-        self._seconds = _VariantScorer(catalog, prior_of(catalog.packs, catalog.path.full.target), Lit(True))
+        self._seconds = _VariantScorer(catalog, prior, Lit(True))
 
     def pick(self, problem: Problem) -> Variant | None:
-        allowed, seconds = self._admitted.scores(problem, {}) == 0, self._seconds.scores(problem, {})
-        outside, favourite = edge(self._in_range, problem.symbols), self._favourite.best(problem)
-        if favourite and lags(seconds, allowed)[self._rows[favourite]] <= margin(outside):
-            return favourite
+        seconds, favourite = self._admitted.scores(problem, {}), self._favourite.best(problem)
+        outside = edge(problem.derive(self._unmet), problem.symbols)
+        if favourite and (own := seconds[self._rows[favourite]]) > 0:
+            logs = np.log([own, seconds[seconds > 0].min()])  # as in `lags`, which takes the whole catalog's
+            if logs[0] - logs[1] <= margin(outside):
+                return favourite
 
         def by_prior(changes: Env) -> Doubles:
             return self._seconds.scores(problem, changes) if changes else seconds
 
         by_model = partial(self._ranker.scores, problem)
-        order = rank_by(by_model, by_prior, outside, self._shortlisted, allowed).order
+        order = rank_by(by_model, by_prior, outside, self._shortlisted, seconds != -np.inf).order
         return self._variants[order[0]] if len(order) else None
+
+    def _unmet(self, problem: Problem) -> Expr:
+        return unmet(self._in_range, problem.symbols)
 
 
 class FastPath:
@@ -126,6 +139,9 @@ class FastPath:
             if problem.derive(model.covers):
                 return self._unlisted[model].best(problem) if model in self._unlisted else None
         return self._out_of_range.pick(problem) if self._out_of_range else None
+
+    def traced_pick(self, problem: Problem) -> Variant | None:
+        return self._first[0].traced_best(problem) if self._first else None
 
     @cached_property
     def _unlisted(self) -> dict[BoundModel, _VariantScorer]:

@@ -20,15 +20,15 @@ from kernelpick.heuristics.pick.rules import (
     knob_matchers,
     outranking,
     prior_of,
+    unchecked_with,
     with_precedence,
 )
 from kernelpick.heuristics.ranking import Ranking, lags, rank_candidates
-from kernelpick.heuristics.scorer.bulk import score_columns
 from kernelpick.variants.catalog import Catalog, Matcher, most_points
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, NoVariantError
-from kernelpick.variants.expr import Column, Env, Expr, Op, Ref, as_numbers, evaluate_columns, op
-from kernelpick.variants.problem import Problem, Signature, is_layout_symbol
+from kernelpick.variants.expr import Column, Env, Expr, as_numbers, evaluate_columns
+from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import TEMPLATE, Variant
 
@@ -50,7 +50,6 @@ LEAST_MATCHES = 8  # variants of a shortlist that must match a caller's knobs
 ADVICE = 4.0  # the weight of a kernel's own model at the edge of its range, beside 1 for the general model
 HINTED, UNHINTED = 1.0, 0.1  # the prior's weight, with and without `work` hints
 OUTRANKED = 64.0  # taken off a score for each pack that has precedence; more than scores can differ
-LEAST_COPY = 4  # bytes; narrower loads cannot be asynchronous
 
 
 class BoundModel:
@@ -60,8 +59,6 @@ class BoundModel:
         symbols = engine.signature.symbols
         if unranked := {f"problem.{name}" for name, each in symbols.items() if not each.ranked}:
             model = replace(model, in_range=without(model.in_range, unranked))
-        if any(pack.instead for pack in engine.packs):
-            model = _for_any_order(model, engine.signature)
         self.model = model
         if model.origin.get("engine_id", str(engine.id)) != str(engine.id):
             raise InputError(f"it was fitted for the engine {model.origin.get('engine')}")
@@ -72,7 +69,8 @@ class BoundModel:
                 raise InputError(f"it reads {name}, which {engine.name} does not have")
         # A variant that has left the catalog leaves the shortlist.
         found = {engine.find(row, context): place for place, row in enumerate(model.shortlist)}
-        self.variants = in_tie_order(filter(None, found))
+        unchecked = unchecked_with(engine, model.origin.get("triton"), context)
+        self.variants = in_tie_order(each for each in found if each and each.template not in unchecked)
         if not self.variants:
             raise InputError(f"{engine.name} has none of the variants on its shortlist")
         self.rejected = [variant for row in model.rejected if (variant := engine.find(row, context))]
@@ -89,33 +87,6 @@ class BoundModel:
     def facts(self, places: NDArray[np.intp]) -> dict[str, Column]:
         """The compile facts of these places in `variants`. A place of -1 gives nulls."""
         return self.model.facts_at(self._stored_at[places])
-
-
-def _for_any_order(model: Model, signature: Signature) -> Model:
-    """A model that saw one layout took a size's divisibility for the alignment of the rows along it.
-
-    So where no tensor's rows run along that size any more, it is told whether the new rows are aligned.
-    """
-    features = model.ranker.features
-    if any(is_layout_symbol(name) for feature in features for name in feature.refs):
-        return model
-
-    def adapted(feature: Expr) -> Expr:
-        match feature:
-            case Op("+", terms):
-                return op("+", *map(adapted, terms))
-            case Op("divisible", (size, _)):
-                along = [each for each in signature.tensors.values() if each.shape[-1:] == (size,)]
-                if along and all(len(each.shape) > 1 and not each.written for each in along):
-                    last = {f"problem.{each.name}": len(each.shape) - 1 for each in along}
-                    turned = op(
-                        "and", True, *(op("!=", Ref(f"{x}.order[{at}]"), at) for x, at in last.items())
-                    )
-                    aligned = op("and", True, *(op(">=", Ref(f"{x}.alignment"), LEAST_COPY) for x in last))
-                    return op("if", op("value_or_default", turned, False), aligned, feature)
-        return feature
-
-    return replace(model, ranker=replace(model.ranker, features=tuple(map(adapted, features))))
 
 
 def in_tie_order(variants: Iterable[Variant]) -> list[Variant]:
@@ -229,9 +200,13 @@ class FullPath:
         if not any_found:
             reasons = [f"{count} by the rule '{rule}'" for rule, count in removed.items() if count]
             cause = f"of {len(candidates)} variants, these were removed: {'; '.join(reasons)}"
+            if not reasons:
+                unmet = {name: None for each in self.engine.templates for name in each.unmet_by(self.context)}
+                cause = "the templates' constraints leave none" + "".join(
+                    f"; this target fails the rule '{name}'" for name in unmet
+                )
             raise NoVariantError(
-                f"no variant of {self.engine.name} can run {problem} on {self.target}: "
-                + (cause if reasons else "the templates' constraints leave none")
+                f"no variant of {self.engine.name} can run {problem} on {self.target}: {cause}"
             )
 
     def find(self, pin: Variant | str) -> Variant:
@@ -269,6 +244,8 @@ class FullPath:
 
     def _advice(self, model: BoundModel, env: Env) -> Floats:
         """A model's scores outside its range, where they count for less the farther out the problem is."""
+        from kernelpick.heuristics.scorer.bulk import score_columns  # the general model needs no scorer
+
         columns = {**env, **self.catalog.columns(), **model.facts(self.catalog.places_in(model.variants))}
         scores = np.nan_to_num(score_columns(model.model.ranker, columns, len(self.catalog)))
         return np.asarray(scores - scores.max(), dtype=np.float32) * np.float32(

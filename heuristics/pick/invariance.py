@@ -43,8 +43,7 @@ class Invariance:
                 op("if", pack.holds, matcher.criteria.substitute(self._without_batch), True),
             )
             for pack in engine.packs
-            for way in pack.ways
-            for matcher in way.matchers
+            for matcher in pack.matchers
         ]
         self._choose = lru_cache(MOST_HELD)(self._best_values)
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias, cast
 
@@ -45,16 +45,19 @@ class Rules:
             self._rules.append((None, ExprMatcher("no sweep found it faulty", op("!", op("or", *same)))))
         self.packs = packs_for(engine, target.arch)
         for pack in self.packs:
-            for matcher in pack.rules(target):
+            for matcher in (*pack.matchers, *pack.dispatch.limits(target)):
                 self._rules.append((pack if len(self.packs) > 1 else None, matcher))
+
+    def __len__(self) -> int:
+        return len(self._rules)
 
     def criteria(self, packs: Sequence[Pack]) -> Expr:
         """All the rules for these packs' variants as one expression."""
-        parts = []
-        for pack, matcher in (rule for rule in self._rules if rule[0] is None or rule[0] in packs):
-            passes = op("==", matcher.criteria, True)
-            parts.append(op("if", pack.holds, passes, True) if pack else passes)
-        return op("and", True, *parts)
+
+        def passes(pack: Pack | None) -> Expr:
+            return op("and", True, *(op("==", rule.criteria, True) for of, rule in self._rules if of is pack))
+
+        return op("and", passes(None), *(op("if", pack.holds, passes(pack), True) for pack in packs))
 
     def apply(
         self, candidates: Catalog, env: Env, extra: Sequence[Matcher] = ()
@@ -133,6 +136,25 @@ def held_back(
     return rules
 
 
+def unchecked_with(engine: EngineSpec, measured: str | None, context: Env) -> list[Template]:
+    """The opt-in Gluon templates, unless they were `measured` with this release of Triton.
+
+    Their barriers are placed by hand, so another compiler may make them hang.
+    """
+    present = context.get("compiler.triton")
+    if not isinstance(present, tuple) or (measured or "").split(".")[:2] == [*map(str, present[:2])]:
+        return []
+    return opt_in_gluon(engine)
+
+
+def opt_in_gluon(engine: EngineSpec) -> list[Template]:
+    return _in_gluon(each for pack in engine.packs if pack.runs == "once_checked" for each in pack.templates)
+
+
+def _in_gluon(templates: Iterable[Template]) -> list[Template]:
+    return [each for each in templates if any(source.gluon for source in each.sources.values())]
+
+
 def packs_for(engine: EngineSpec, arch: str) -> list[Pack]:
     return [pack for pack in engine.packs if any(template.runs_on(arch) for template in pack.templates)]
 
@@ -209,7 +231,12 @@ class PickOptions(NamedTuple):
     batch_invariant: bool | None = None
 
     def __bool__(self) -> bool:
-        return self.singles_out or self.max_workspace is not None or bool(self.batch_invariant or self.knobs)
+        variant, knobs, ranker, rules, max_workspace, batch_invariant = self
+        return (
+            variant is not None
+            or max_workspace is not None
+            or bool(knobs or ranker or rules or batch_invariant)
+        )
 
     @property
     def singles_out(self) -> bool:
@@ -251,11 +278,16 @@ class PickOptions(NamedTuple):
         return matchers
 
 
-def for_interpreter(engine: EngineSpec, options: PickOptions) -> PickOptions:
+def interpreter_rules(engine: EngineSpec) -> list[ExprMatcher]:
     """Sets aside the Gluon variants, which the H100's picks may include."""
-    templates = [each for each in engine.templates if any(source.gluon for source in each.sources.values())]
+    templates = _in_gluon(engine.templates)
     rule = ExprMatcher("Gluon kernels need a GPU, since the interpreter cannot run them", _none_of(templates))
-    return options._replace(rules=(*options.rules, rule)) if templates else options
+    return [rule] if templates else []
+
+
+def for_interpreter(engine: EngineSpec, options: PickOptions) -> PickOptions:
+    rules = interpreter_rules(engine)
+    return options._replace(rules=(*options.rules, *rules)) if rules else options
 
 
 def read_knobs(engine: EngineSpec, texts: Mapping[str, str]) -> dict[str, Value]:

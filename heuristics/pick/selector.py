@@ -8,16 +8,22 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kernelpick.heuristics.model import Model
 from kernelpick.heuristics.pick.counted import Counted, Order
-from kernelpick.heuristics.pick.fast import FastPath
 from kernelpick.heuristics.pick.full import BoundModel, FullPath, Ranked, Source
 from kernelpick.heuristics.pick.invariance import Invariance, Pairs
-from kernelpick.heuristics.pick.rules import PickOptions, Reorder, held_back, knob_matchers, outranking
+from kernelpick.heuristics.pick.rules import (
+    PickOptions,
+    Reorder,
+    held_back,
+    is_dispatched,
+    knob_matchers,
+    outranking,
+)
 from kernelpick.variants.catalog import Catalog, ExprMatcher
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError
@@ -25,6 +31,9 @@ from kernelpick.variants.expr import Env, as_numbers, evaluate_columns
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import Variant
+
+if TYPE_CHECKING:
+    from kernelpick.heuristics.pick.fast import FastPath
 
 __all__ = ["Explanation", "PickOptions", "Reorder", "Selector"]
 
@@ -153,19 +162,25 @@ class Selector:
         self._pinned_path = lru_cache(MOST_RESTRICTIONS)(self._new_fast_path)  # so that pins evict no others
 
     def pick(self, problem: Problem, options: PickOptions | None = None) -> Variant:
-        quick = None
-        if options and isinstance(options.variant, Variant | str) and not (options.ranker or options.rules):
+        path = self._path_for(problem, options)
+        return (path and path.pick(problem)) or next(self._ranked(problem, options or PickOptions()))
+
+    def traced_pick(self, problem: Problem, options: PickOptions) -> Variant | None:
+        """`pick`, for a problem that may be traced. None unless one search of one scorer gives it."""
+        path = None if options.batch_invariant or self._full.counted else self._path_for(problem, options)
+        return path.traced_pick(problem) if path else None
+
+    def _path_for(self, problem: Problem, options: PickOptions | None) -> "FastPath | None":
+        contiguous = not problem.given
+        if not options:
+            return None if self._is_counted(problem) else self._fast_path(None, (), (), contiguous)
+        if isinstance(options.variant, Variant | str) and not (options.ranker or options.rules):
             knobs = tuple(options.knob_values(self._engine).items())
-            pinned = self._pinned_path(options.max_workspace, (), knobs, not problem.given, options.variant)
-            quick = pinned.pick(problem)
-        elif self._is_counted(problem):
-            pass
-        elif not options:
-            quick = self._fast_path(None, (), (), not problem.given).pick(problem)
-        elif not options.singles_out:
-            held, knobs = self._held(problem, options), tuple(options.knob_values(self._engine).items())
-            quick = self._fast_path(options.max_workspace, held, knobs, not problem.given).pick(problem)
-        return quick or next(self._ranked(problem, options or PickOptions()))
+            return self._pinned_path(options.max_workspace, (), knobs, contiguous, options.variant)
+        if options.singles_out or self._is_counted(problem):
+            return None
+        held, knobs = self._held(problem, options), tuple(options.knob_values(self._engine).items())
+        return self._fast_path(options.max_workspace, held, knobs, contiguous)
 
     def candidates(self, problem: Problem, options: PickOptions) -> Iterator[Variant]:
         """The pick, and then what to try in its place."""
@@ -195,6 +210,13 @@ class Selector:
         full, extra = self._full, [*options.rules, *options.matchers(self._engine)]
         passed = full.rules.apply(full.catalog, {**full.context, **problem.env}, extra)[0]
         return full.counted().admitted(passed) if full.counted else []
+
+    @cached_property
+    def counts_all(self) -> bool:
+        """Whether, with no options, the counts alone rank the whole catalog of any problem."""
+        full, packs = self._full, self._engine.packs
+        decided = full.models or full.rules or is_dispatched(packs) or held_back(self._engine, {}, [])
+        return bool(full.counted and not decided and full.catalog and full.counted().is_whole)
 
     def covers(self, problem: Problem) -> bool:
         """Whether the problem lies within a model's training range."""
@@ -289,7 +311,9 @@ class Selector:
         knobs: Pairs,
         contiguous: bool,
         pin: Variant | str | None = None,
-    ) -> FastPath:
+    ) -> "FastPath":
+        from kernelpick.heuristics.pick.fast import FastPath  # the general model needs no scorer
+
         extra = self._matchers(PickOptions(knobs=dict(knobs), max_workspace=max_workspace), held)
         variant = None if pin is None else self._full.find(pin)
         return FastPath(self._full, extra, dict(knobs), contiguous, self._build_dir, variant)

@@ -64,17 +64,18 @@ def _run_ranker(ranker: Ranker, numbers: NDArray[np.float64]) -> Floats:
             inputs = (np.minimum(np.maximum(part, low), high).astype(np.float32) - mean) * scale
             inputs[np.isnan(part)] = 0
             for network in ranker.networks:
-                total[chunk] += _run_network(network, inputs)
+                total[chunk] += _run_network(network, inputs, ranker.order)
         return total / np.float32(len(ranker.networks))
 
 
-def _run_network(network: Network, values: Floats) -> Floats:
+def _run_network(network: Network, values: Floats, order: Sequence[int]) -> Floats:
     for depth, (weights, bias) in enumerate(network):
         if depth:
             np.maximum(values, 0, out=values)
         sums = np.repeat(np.asarray(bias, dtype=np.float32)[:, None], values.shape[1], axis=1)
         product = np.empty_like(sums)
-        for value, row in zip(values, np.asarray(weights, dtype=np.float32)[:, :, None], strict=True):
-            sums += np.multiply(row, value, out=product)
+        rows = np.asarray(weights, dtype=np.float32)[:, :, None]
+        for place in range(len(rows)) if depth else order:
+            sums += np.multiply(rows[place], values[place], out=product)
         values = sums
     return np.asarray(values[0])

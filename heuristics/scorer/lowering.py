@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import reduce
-from itertools import count, pairwise
+from itertools import count, pairwise, takewhile
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -40,7 +40,8 @@ _ARITHMETIC = {
 
 # The language tells true from 1, and doubles do not, so each value's type is tracked while lowering.
 Kind: TypeAlias = Literal["number", "bool", "null", "mixed"]
-TILE = 8  # outputs of a layer that scorer.c computes at once
+TILE = 64  # outputs of a layer that scorer.c computes at once
+ALIGNMENT = 64  # bytes of the widest vector
 
 
 class NotLowerableError(Exception):
@@ -91,11 +92,17 @@ class _Builder:
             if isinstance(expr, Op):
                 node = self._operation(expr, exact)
             elif isinstance(expr, Held) and expr.column.kind != "coded":
-                node = Node(expr.column.kind, True, data=expr.column.data)
+                node = self._column(expr.column.kind, expr.column.data)
             else:
                 raise NotLowerableError
             self._nodes[expr, exact] = node
         return node
+
+    def _column(self, kind: Kind, data: NDArray[np.float64]) -> Node:
+        """What is the same in every row is computed once."""
+        if len(data) and (data == data[0]).all():
+            return self._constant(bool(data[0]) if kind == "bool" else float(data[0]))
+        return Node(kind, True, data=data)
 
     def _constant(self, value: object) -> Node:
         key = (type(value), value)
@@ -113,7 +120,8 @@ class _Builder:
         zero = self._constant(0)
         if name in _CHAINS:
             # A lone argument still has to turn from a boolean into a number.
-            first = args[0] if len(args) > 1 else self._emit(Opcode.ADD, "number", args[0], zero)
+            is_lone = len(args) == 1 and args[0].kind != "number"
+            first = self._emit(Opcode.ADD, "number", args[0], zero) if is_lone else args[0]
             return reduce(lambda a, b: self._emit(_CHAINS[name], "number", a, b), args[1:], first)
         if name in _ARITHMETIC:
             negation = name == "-" and len(args) == 1
@@ -137,6 +145,8 @@ class _Builder:
                 return self._not(self._emit(Opcode.REMAINDER, "number", *args))
             case "and" | "or":
                 opcode = Opcode.AND if name == "and" else Opcode.OR
+                if all(arg.kind == "bool" for arg in args):  # then their order does not matter
+                    args.sort(key=lambda arg: arg.per_row)
                 return reduce(lambda a, b: self._emit(opcode, _either(a, b), a, b), args)
             case "if":
                 result = args.pop() if len(args) % 2 else self._constant(None)
@@ -172,6 +182,8 @@ class _Builder:
         return reduce(lambda a, b: self._emit(Opcode.MULTIPLY, "bool", a, b), tests)
 
     def _emit(self, opcode: Opcode, kind: Kind, *args: Node) -> Node:
+        if simpler := self._simpler(opcode, args):
+            return simpler
         key = (opcode, kind, args)
         if key not in self._nodes:
             per_row = any(arg.per_row for arg in args)
@@ -179,6 +191,13 @@ class _Builder:
                 kind, per_row, opcode, tuple(map(self._spread, args)) if per_row else args
             )
         return self._nodes[key]
+
+    def _simpler(self, opcode: Opcode, args: Sequence[Node]) -> Node | None:
+        """Rules are long conjunctions, and folding leaves many a `true` in them."""
+        if opcode in (Opcode.AND, Opcode.EQUAL) and args[0].kind == args[1].kind == "bool":
+            true = self._constant(True)
+            return args[1] if args[0] is true else args[0] if args[1] is true else None
+        return None
 
     def _spread(self, node: Node) -> Node:
         """The node with a value in every row. Constants are stored that way."""
@@ -238,17 +257,21 @@ class PackedRanker:
 
     def __init__(self, ranker: Ranker | None) -> None:
         networks = ranker.networks if ranker else ()
+        self.order = ranker.order if ranker else [0]  # of the features
         scalings = [ranker.low, ranker.high, ranker.mean, ranker.scale] if ranker else []
-        self.scalings = np.array(scalings, dtype=np.float32).T.copy()
+        self.scalings = np.array(
+            [np.asarray(each)[self.order] for each in scalings], dtype=np.float32
+        ).T.copy()
         self.network_count, self.widest_layer = len(networks), 0
         self._parameters = []
         layers = []
         for network in networks:
             for depth, (weights, bias) in enumerate(network, 1):
-                tiles = _tiles(weights, bias)
+                last = depth == len(network)
+                tiles = _tiles(weights[self.order] if depth == 1 else weights, bias, 1 if last else TILE)
                 self._parameters.append(tiles)
                 self.widest_layer = max(self.widest_layer, len(tiles) * TILE)
-                layers.append((tiles.ctypes.data, len(weights), len(tiles) * TILE, depth == len(network)))
+                layers.append((tiles.ctypes.data, len(weights), len(tiles) * TILE, last))
         self.layers = np.array(layers, dtype=np.uint64)
 
 
@@ -261,9 +284,13 @@ class Program:
         """The expressions read only `inputs`: numbers, each with its place among the scorer's names."""
         self.inputs, self.pack = list(inputs.values()), struct.Struct(f"{len(inputs)}d").pack
         builder = _Builder(list(inputs), rows)
-        verdict, outputs = builder.admission(admit), list(map(builder.feature, features))
+        verdict, outputs = builder.admission(admit), [builder.feature(features[at]) for at in ranker.order]
+        shared = len([*takewhile(lambda node: node.opcode is Opcode.SPREAD or not node.per_row, outputs)])
+        outputs[:shared] = [
+            node.args[0] if node.opcode and len(ranker.layers) else node for node in outputs[:shared]
+        ]
         instructions, admit_length, places = _schedule(verdict, outputs)
-        stored = {node: np.require(node.data, np.float64, ["C", "A"]) for node in places if not node.opcode}
+        stored = {node: _padded(node.data, np.float64, BLOCK) for node in places if not node.opcode}
         tables: list[NDArray[Any]] = [
             np.array(instructions, dtype=np.int32),
             np.array([(data.ctypes.data, node.per_row) for node, data in stored.items()], dtype=np.uint64),
@@ -273,14 +300,24 @@ class Program:
         ]
         slots = max(-1, *places.values()) + 1
         sizes = [rows, slots, len(instructions), admit_length, places[verdict], len(outputs)]
-        sizes += [len(ranker.layers), ranker.network_count, ranker.widest_layer]
+        sizes += [len(ranker.layers), ranker.network_count, ranker.widest_layer, shared]
         header = np.array([table.ctypes.data for table in tables] + sizes, dtype=np.int64)
         self._memory = (header, tables, list(stored.values()), ranker)
         self.address: int = header.ctypes.data
 
 
-def _tiles(weights: Floats, bias: Floats) -> Floats:
+def _padded(data: NDArray[Any], dtype: type, multiple: int) -> NDArray[Any]:
+    """A flat copy that starts at a whole vector, with zeros up to a multiple of so many elements."""
+    size = data.size + -data.size % multiple
+    memory: NDArray[Any] = np.zeros(size + ALIGNMENT, dtype)
+    copy = memory[-memory.ctypes.data % ALIGNMENT // memory.itemsize :][:size]
+    copy[: data.size] = data.ravel()
+    return copy
+
+
+def _tiles(weights: Floats, bias: Floats, tile: int) -> Floats:
     inputs, outputs = weights.shape
-    padded = np.zeros((1 + inputs, outputs + -outputs % TILE), dtype=np.float32)
-    padded[0, :outputs], padded[1:, :outputs] = bias, weights
-    return padded.reshape(1 + inputs, -1, TILE).transpose(1, 0, 2).copy()
+    wide = np.zeros((1 + inputs, outputs + -outputs % tile))
+    wide[0, :outputs], wide[1:, :outputs] = bias, weights
+    tiles = wide.reshape(1 + inputs, -1, tile).transpose(1, 0, 2)
+    return _padded(tiles, np.float32, 1).reshape(tiles.shape)

@@ -1,12 +1,15 @@
 /* Finds the best admitted row: an interpreter over columns of doubles (NaN is null), then the networks.
  *
- * Each row has a vector lane to itself and nothing is fused or reordered, so every instruction set gives the
- * bits that bulk.py gives. lowering.py writes the instructions, and program.py mirrors the structures.
+ * Each sum has a vector lane to itself and nothing is fused or reordered, so every instruction set gives the
+ * bits that bulk.py gives. lowering.py writes the instructions, and mirrors the structures.
  */
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
 
 #ifndef WIDEST_VECTOR /* in bytes; lower it to keep off AVX-512 (32) or AVX2 (16) */
 #define WIDEST_VECTOR 64
@@ -15,7 +18,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(i, count) _Pragma("omp simd") for (int64_t i = 0; i < (count); i++)
 
-enum { BLOCK = 64, TILE = 8, ALIGNMENT = 64, NONE_ADMITTED = -1, NO_MEMORY = -2 };
+enum { BLOCK = 64, TILE = 64, ALIGNMENT = 64, NONE_ADMITTED = -1, NO_MEMORY = -2 };
 
 enum {
     INPUT = 1, SPREAD, ADD, SUBTRACT, MULTIPLY, DIVIDE, FLOOR_DIV, CEIL_DIV, REMAINDER, MIN, MAX, ABS, RSQRT,
@@ -26,7 +29,7 @@ typedef struct { int32_t opcode, per_row, result, a, b, c; } Instruction;
 typedef struct { const double *data; int64_t per_row; } Stored;
 typedef struct { float low, high, mean, scale; } Scaling;
 
-/* Outputs are padded to whole tiles. Each tile's biases come first, then its weights input by input. */
+/* Outputs are padded to whole tiles, but for a last layer's one. A tile has its biases, then each input's weights. */
 typedef struct { const float *parameters; int64_t inputs, outputs, last; } Layer;
 
 typedef struct {
@@ -36,9 +39,11 @@ typedef struct {
     const Scaling *scalings;
     const Layer *layers; /* of all networks in turn; with none, the only feature is the score */
     int64_t rows, slots, length, admit_length, admit, feature_count, layer_count, network_count, widest_layer;
+    int64_t shared; /* how many of the first features are the same in every row */
 } Program;
 
-typedef void Networks(const Program *, const float *inputs, int64_t count, float *scratch, float *scores);
+typedef void Networks(const Program *, const float *inputs, const int64_t *rows, int64_t count, float *scratch,
+                      float *scores);
 
 static const uint64_t MANTISSA = 0x000fffffffffffff, ONE = 0x3ff0000000000000, ROOT_HALF = 0x3fe6a09e667f3bcd;
 
@@ -79,8 +84,9 @@ INLINE const double *operand(const Program *p, const double *slots, int64_t star
     return p->stored[~index].data + p->stored[~index].per_row * start;
 }
 
+/* `count` is a constant, 1 or a whole block, so that the loops unroll. Only the first `rows` are of use. */
 INLINE void execute(const Program *p, const Instruction *op, const char *problem, double *slots, int64_t start,
-                    int64_t rows) {
+                    int64_t rows, const int64_t count) {
     double *restrict out = slots + op->result * BLOCK;
     if (op->opcode == INPUT) {
         memcpy(out, problem + op->a * sizeof *out, sizeof *out);
@@ -88,7 +94,6 @@ INLINE void execute(const Program *p, const Instruction *op, const char *problem
     }
     const double *a = operand(p, slots, start, op->a), *b = operand(p, slots, start, op->b),
                  *c = operand(p, slots, start, op->c);
-    const int64_t count = op->per_row ? rows : 1;
 #define CASE(opcode, value) case opcode: EACH(i, count) { double x = a[i], y = b[i]; (void)y; out[i] = value; } break
     switch (op->opcode) {
     case SPREAD: { double x = *a; EACH(i, BLOCK) out[i] = x; } break;
@@ -105,9 +110,10 @@ INLINE void execute(const Program *p, const Instruction *op, const char *problem
     CASE(RSQRT, null_if_infinite(1 / sqrt(x)));
     CASE(NEXT_POW2, next_pow2(x));
     CASE(OWN_LOG2, own_log2(x));
-    case LOG2: for (int64_t i = 0; i < count; i++) out[i] = null_if_infinite(log2(a[i])); break;
+    case LOG2: for (int64_t i = 0; i < count; i++) out[i] = i < rows ? null_if_infinite(log2(a[i])) : 0; break;
     case POW:
-        for (int64_t i = 0; i < count; i++) out[i] = unless_null(a[i], b[i], null_if_infinite(pow(a[i], b[i])));
+        for (int64_t i = 0; i < count; i++)
+            out[i] = i < rows ? unless_null(a[i], b[i], null_if_infinite(pow(a[i], b[i]))) : 0;
         break;
     CASE(LESS, unless_null(x, y, x < y ? 1.0 : 0.0));
     CASE(LESS_EQUAL, unless_null(x, y, x <= y ? 1.0 : 0.0));
@@ -120,7 +126,7 @@ INLINE void execute(const Program *p, const Instruction *op, const char *problem
     }
 }
 
-INLINE void standardise(float *restrict out, const double *feature, Scaling s, int64_t count) {
+INLINE void standardise(float *restrict out, const double *feature, Scaling s, const int64_t count) {
     EACH(i, count) {
         /* Rounding is monotonic, so clipping after it is the same as clipping before. */
         float x = (float)feature[i], above = x < s.low ? s.low : x, within = above > s.high ? s.high : above;
@@ -129,39 +135,63 @@ INLINE void standardise(float *restrict out, const double *feature, Scaling s, i
     }
 }
 
-/* Takes one vector of rows through every layer, with a tile of sums held in registers. */
-#define DEFINE_NETWORKS(name, target, bytes)                                                                 \
-    target static void name(const Program *p, const float *inputs, int64_t count, float *scratch,            \
-                            float *scores) {                                                                 \
+#define WHOLE_TILE _Pragma("GCC unroll 16") for (int v = 0; v < VECTORS; v++)
+
+/* Does `add` for each input `x` of row `r` in order, but for the shared features and a ReLU's many zeros. */
+#define FOR_INPUTS(add)                                                                                      \
+    for (int64_t i = p->shared; first && i < layer.inputs; i++) {                                            \
+        const float x = inputs[i * BLOCK + rows[r]];                                                         \
+        add;                                                                                                 \
+    }                                                                                                        \
+    for (int64_t part = 0, at = from + r * tiles; !first && part * TILE < layer.inputs; part++)              \
+        for (uint64_t left = masks[at + part]; left; left &= left - 1) {                                     \
+            const int64_t i = part * TILE + __builtin_ctzll(left);                                           \
+            const float x = scratch[at * TILE + i];                                                          \
+            add;                                                                                             \
+        }
+
+/* Takes the rows through one layer after another, with a tile of one row's sums held in registers. */
+#define DEFINE_NETWORKS(name, target, bytes, nonzero)                                                        \
+    target static void name(const Program *p, const float *inputs, const int64_t *rows, int64_t count,       \
+                            float *scratch, float *scores) {                                                 \
         typedef float Vector __attribute__((vector_size(bytes), may_alias));                                 \
         typedef int32_t Mask __attribute__((vector_size(bytes)));                                            \
-        enum { LANES = bytes / sizeof(float) };                                                              \
-        const Vector zero = {0};                                                                             \
-        for (int64_t row = 0; row < count; row += LANES) {                                                   \
-            const Vector *first = (const Vector *)(inputs + row), *in = first;                               \
-            int64_t stride = BLOCK / LANES;                                                                  \
-            Vector total = zero;                                                                             \
-            for (int64_t l = 0; l < p->layer_count; l++) {                                                   \
-                const Layer layer = p->layers[l];                                                            \
-                const float *w = layer.parameters;                                                           \
-                Vector *out = (Vector *)scratch + l % 2 * p->widest_layer;                                   \
-                for (int64_t o = 0; o < layer.outputs; o += TILE) {                                          \
-                    Vector sum[TILE];                                                                        \
-                    _Pragma("GCC unroll 8") for (int t = 0; t < TILE; t++) sum[t] = w[t] - zero;             \
-                    w += TILE;                                                                               \
-                    for (int64_t i = 0; i < layer.inputs; i++, w += TILE) {                                  \
-                        const Vector x = in[i * stride];                                                     \
-                        _Pragma("GCC unroll 8") for (int t = 0; t < TILE; t++) sum[t] += x * w[t];           \
-                    }                                                                                        \
-                    if (layer.last) total += sum[0];                                                         \
-                    _Pragma("GCC unroll 8") for (int t = 0; t < TILE; t++)                                   \
-                        out[o + t] = (Vector)((Mask)sum[t] & ~(Mask)(sum[t] < zero));                        \
-                }                                                                                            \
-                in = layer.last ? first : out;                                                               \
-                stride = layer.last ? BLOCK / LANES : 1;                                                     \
+        enum { LANES = bytes / sizeof(float), VECTORS = TILE / LANES };                                      \
+        const int64_t tiles = p->widest_layer / TILE;                                                        \
+        uint64_t *masks = (uint64_t *)(scratch + 2 * BLOCK * p->widest_layer);                               \
+        for (int64_t r = 0; r < count; r++) scores[r] = 0;                                                   \
+        for (int64_t l = 0; l < p->layer_count; l++) {                                                       \
+            const Layer layer = p->layers[l];                                                                \
+            const int first = !l || p->layers[l - 1].last;                                                   \
+            const int64_t from = l % 2 * BLOCK * tiles, to = BLOCK * tiles - from;                           \
+            for (int64_t r = 0; layer.last && r < count; r++) {                                              \
+                float sum = layer.parameters[0];                                                             \
+                for (int64_t i = 0; first && i < p->shared; i++)                                             \
+                    sum += inputs[i * BLOCK] * layer.parameters[1 + i];                                      \
+                FOR_INPUTS(sum += x * layer.parameters[1 + i]);                                              \
+                scores[r] += sum;                                                                            \
             }                                                                                                \
-            *(Vector *)(scores + row) = total / (float)p->network_count;                                     \
+            for (int64_t tile = 0; !layer.last && tile < layer.outputs / TILE; tile++) {                     \
+                const Vector *w = (const Vector *)layer.parameters + tile * (1 + layer.inputs) * VECTORS;    \
+                Vector start[VECTORS], sum[VECTORS];                                                         \
+                WHOLE_TILE start[v] = w[v];                                                                  \
+                w += VECTORS;                                                                                \
+                for (int64_t i = 0; first && i < p->shared; i++)                                             \
+                    WHOLE_TILE start[v] += inputs[i * BLOCK] * w[i * VECTORS + v];                           \
+                for (int64_t r = 0; r < count; r++) {                                                        \
+                    WHOLE_TILE sum[v] = start[v];                                                            \
+                    FOR_INPUTS(WHOLE_TILE sum[v] += x * w[i * VECTORS + v]);                                 \
+                    Vector *out = (Vector *)scratch + (to + r * tiles + tile) * VECTORS;                     \
+                    uint64_t mask = 0;                                                                       \
+                    WHOLE_TILE {                                                                             \
+                        out[v] = (Vector)((Mask)sum[v] & ~(Mask)(sum[v] < (Vector){0}));                     \
+                        mask |= (uint64_t)nonzero(out[v]) << v * LANES;                                      \
+                    }                                                                                        \
+                    masks[to + r * tiles + tile] = mask;                                                     \
+                }                                                                                            \
+            }                                                                                                \
         }                                                                                                    \
+        for (int64_t r = 0; r < count; r++) scores[r] /= (float)p->network_count;                            \
     }
 
 INLINE int64_t search(const Program *p, const char *problem, double *slots, double *all, Networks *networks) {
@@ -181,21 +211,19 @@ INLINE int64_t search(const Program *p, const char *problem, double *slots, doub
                 if (!count) break;
             }
             if (at == p->length) break;
-            execute(p, p->instructions + at, problem, slots, start, rows);
+            if (p->instructions[at].per_row) execute(p, p->instructions + at, problem, slots, start, rows, BLOCK);
+            else execute(p, p->instructions + at, problem, slots, start, 1, 1);
         }
         if (!count) continue;
 
         const double *direct = p->layer_count ? NULL : operand(p, slots, start, p->features[0]);
         if (!direct) {
-            /* Stray denormals in idle lanes would be slow. */
-            if (rows < BLOCK) memset(inputs, 0, p->feature_count * BLOCK * sizeof *inputs);
             for (int64_t f = 0; f < p->feature_count; f++) {
-                float *input = inputs + f * BLOCK;
-                standardise(input, operand(p, slots, start, p->features[f]), p->scalings[f], rows);
-                if (count < rows)
-                    for (int64_t i = 0; i < count; i++) input[i] = input[admitted[i]];
+                const double *feature = operand(p, slots, start, p->features[f]);
+                if (f < p->shared) standardise(inputs + f * BLOCK, feature, p->scalings[f], 1);
+                else standardise(inputs + f * BLOCK, feature, p->scalings[f], BLOCK);
             }
-            networks(p, inputs, count, scores + BLOCK, scores);
+            networks(p, inputs, admitted, count, scores + BLOCK, scores);
         }
         for (int64_t i = 0; i < count; i++) {
             const double score = direct ? direct[admitted[i]] : scores[i];
@@ -209,16 +237,21 @@ INLINE int64_t search(const Program *p, const char *problem, double *slots, doub
     return best;
 }
 
-#define DEFINE_SEARCH(name, target, bytes)                                                                   \
-    DEFINE_NETWORKS(name##_networks, target, bytes)                                                          \
+#define DEFINE_SEARCH(name, target, bytes, nonzero)                                                          \
+    DEFINE_NETWORKS(name##_networks, target, bytes, nonzero)                                                 \
     target static int64_t name(const Program *p, const char *problem, double *slots, double *all) {          \
         return search(p, problem, slots, all, name##_networks);                                              \
     }
 
-DEFINE_SEARCH(search_baseline, , 16)
+/* Each gives a bit for every lane that is not zero. */
+#define NONZERO_16(x) ((x[0] != 0) | (x[1] != 0) << 1 | (x[2] != 0) << 2 | (x[3] != 0) << 3)
+#define NONZERO_32(x) _mm256_movemask_ps(_mm256_cmp_ps(x, _mm256_setzero_ps(), _CMP_NEQ_UQ))
+#define NONZERO_64(x) _mm512_cmp_ps_mask(x, _mm512_setzero_ps(), _CMP_NEQ_UQ)
+
+DEFINE_SEARCH(search_baseline, , 16, NONZERO_16)
 #ifdef __x86_64__
-DEFINE_SEARCH(search_avx2, __attribute__((target("avx2"))), 32)
-DEFINE_SEARCH(search_avx512, __attribute__((target("avx512f,avx512vl,avx512dq,avx512bw"))), 64)
+DEFINE_SEARCH(search_avx2, __attribute__((target("avx2"))), 32, NONZERO_32)
+DEFINE_SEARCH(search_avx512, __attribute__((target("avx512f,avx512vl,avx512dq,avx512bw"))), 64, NONZERO_64)
 #endif
 
 /* `problem` holds packed doubles. Each admitted row's score goes to its place in `all`, unless that is null. */
@@ -232,7 +265,8 @@ int64_t best_row(const Program *p, const char *problem, double *all) {
 #endif
     /* Scratch belongs to the call, so threads share nothing that is written. */
     char *scratch = malloc(p->slots * BLOCK * sizeof(double) + (p->feature_count + 1) * BLOCK * sizeof(float) +
-                           (2 * p->widest_layer + 1) * ALIGNMENT);
+                           2 * BLOCK * (p->widest_layer * sizeof(float) + p->widest_layer / TILE * sizeof(uint64_t)) +
+                           ALIGNMENT);
     if (!scratch) return NO_MEMORY;
     int64_t best = run(p, problem, (double *)(scratch + -(uintptr_t)scratch % ALIGNMENT), all);
     free(scratch);

@@ -60,8 +60,9 @@ class Problems:
 class Scout:
     """Plans trials of untried variants on a fixed panel of problems."""
 
-    def __init__(self, ledger: Ledger, problems: Problems, binary_cost: float) -> None:
+    def __init__(self, ledger: Ledger, problems: Problems, binary_cost: float, favoured: Rows) -> None:
         self._ledger, self._problems, self._binary_cost = ledger, problems, binary_cost
+        self._favoured = favoured  # the numbers of the variants to try first
         self.finished = False  # no untried variant is left
 
     def plan(self, allowance: float, total: float, rng: np.random.Generator) -> Round:
@@ -84,13 +85,17 @@ class Scout:
         return wanted
 
     def _choose(self, count: int, rng: np.random.Generator) -> list[Metadata]:
-        at_random = max(RANDOM_VARIANTS - int(self._ledger.tried.sum()), int(count * RANDOM_SHARE))
+        ledger, favoured = self._ledger, self._favoured
+        waiting = favoured[~ledger.tried[favoured] & ledger.open[:, favoured].any(axis=0)]
+        if len(waiting):
+            return [ledger.variants[number] for number in waiting[:count]]
+        at_random = max(RANDOM_VARIANTS - int(ledger.tried.sum()), int(count * RANDOM_SHARE))
         chosen = []
         if (guided := count - at_random) > 0:
-            points = _suggest(self._ledger, min(guided, MAX_SUGGESTIONS), int(rng.integers(2**31)))
+            points = _suggest(ledger, min(guided, MAX_SUGGESTIONS), int(rng.integers(2**31)))
             for point, share in zip(points, np.array_split(range(guided), len(points)), strict=True):
-                chosen += self._ledger.untried.near(point, len(share), rng)
-        chosen += self._ledger.untried.draw(count - len(chosen), rng)
+                chosen += ledger.untried.near(point, len(share), rng)
+        chosen += ledger.untried.draw(count - len(chosen), rng)
         self.finished = len(chosen) < count
         return chosen
 

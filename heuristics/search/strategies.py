@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 from kernelpick.heuristics.fitting.features import derive_features
 from kernelpick.heuristics.fitting.fit import predict, train
 from kernelpick.heuristics.fitting.timings import Rows
-from kernelpick.heuristics.model import Ranker
+from kernelpick.heuristics.model import Metadata, Ranker
 from kernelpick.heuristics.search.ledger import Ledger, Round
 from kernelpick.heuristics.search.protocol import Budget, Measure, Outcome, Space
 from kernelpick.heuristics.search.scouting import Problems, Scout, merits
@@ -52,11 +52,12 @@ def search(
     history: Sequence[Outcome] = (),
     strategy: Literal["guided", "random"] = "guided",
     seed: int = 0,
+    favourites: Sequence[Metadata] = (),
 ) -> Ledger:
     """Call `measure` in rounds, until the budget or the space is spent. No pair is asked for twice.
 
     `history` holds the outcomes of an earlier run, in order, already charged to the budget. A budget
-    with an infinite total measures everything.
+    with an infinite total measures everything. A guided search compiles its `favourites` first.
     """
     if not space.problems:
         raise InputError("there are no problems to measure; give the sweep at least one")
@@ -67,17 +68,20 @@ def search(
         _random(ledger, budget, np.random.default_rng(seed))
     else:
         with threadpool_limits(1):  # the other cores are compiling
-            _guided(ledger, history, budget, seed)
+            _guided(ledger, history, budget, seed, favourites)
     return ledger
 
 
-def _guided(ledger: Ledger, history: Sequence[Outcome], budget: Budget, seed: int) -> None:
+def _guided(
+    ledger: Ledger, history: Sequence[Outcome], budget: Budget, seed: int, favourites: Sequence[Metadata]
+) -> None:
     """The phase follows from the share of the budget that is spent, so a resumed run carries on in it."""
     rng = np.random.default_rng([seed, int(ledger.rows.sum())])
     problems = Problems(ledger, seed)
-    scout = Scout(ledger, problems, budget.binary_cost)
+    favoured = np.array(ledger.enrol(favourites), dtype=np.intp)
+    scout = Scout(ledger, problems, budget.binary_cost, favoured)
     total, start = budget.total, budget.left
-    steering = Steering(ledger, problems, budget, history)
+    steering = Steering(ledger, problems, budget, history, favoured)
     while budget.left > 0 and not scout.finished:
         if budget.left <= (1 - SCOUTING) * total and ledger.rows.any():
             break
@@ -132,9 +136,9 @@ class Steering:
     """Plans rounds with a small ensemble. It reads no compile facts, which untried variants lack."""
 
     def __init__(
-        self, ledger: Ledger, problems: Problems, budget: Budget, history: Sequence[Outcome]
+        self, ledger: Ledger, problems: Problems, budget: Budget, history: Sequence[Outcome], favoured: Rows
     ) -> None:
-        self._ledger, self._problems, self._budget = ledger, problems, budget
+        self._ledger, self._problems, self._budget, self._favoured = ledger, problems, budget, favoured
         # Each problem's rows from after scouting, by cumulative cost. Scouted ones seldom hold its best.
         self._steered = np.zeros(len(ledger.class_of))
         if history:
@@ -171,7 +175,9 @@ class Steering:
             binaries = self._binaries(costs, allowance)
             for each in np.unique(ledger.class_of[chosen]):
                 own = ledger.class_of[chosen] == each
-                scores[own] = _affordable(scores[own], ledger.built[each], binaries[each], rng)
+                scores[own] = _affordable(
+                    scores[own], ledger.built[each], binaries[each], self._favoured, rng
+                )
         variants = [_mostly_top(own, size, rng) for own, size in zip(scores, sizes, strict=True)]
         self._steered[chosen] += list(map(len, variants))
         return dict(zip(chosen.tolist(), variants, strict=True))
@@ -226,13 +232,16 @@ def _quotas(costs: Doubles, rows: Doubles, room: Rows, left: float) -> Doubles:
     return np.asarray(levels[min(int(np.searchsorted(spending, left)), len(levels) - 1)] * shape)
 
 
-def _affordable(scores: Doubles, built: NDArray[np.bool_], new: int, rng: np.random.Generator) -> Doubles:
-    """Mask one class's scores so that only `new` uncompiled variants remain, mostly high-ranked ones."""
+def _affordable(
+    scores: Doubles, built: NDArray[np.bool_], new: int, favoured: Rows, rng: np.random.Generator
+) -> Doubles:
+    """Mask one class's scores so that only `new` uncompiled variants remain: favoured or high-ranked."""
     is_open = np.isfinite(scores)
     if not is_open[:, built].any():
         new = max(new, LEAST_BATCH)
     place = np.argsort(np.argsort(-scores, axis=1), axis=1)
     demand = (is_open / (1 + place) ** 1.5).sum(axis=0)
+    demand[favoured] += demand.max()
     usable = built.copy()
     usable[_mostly_top(np.where(is_open.any(axis=0) & ~built, demand, -np.inf), new, rng)] = True
     # Every second batch takes none of them if it can, so the device has work while they compile.

@@ -1,8 +1,7 @@
 """A launch's arguments as JSON, and back as stand-ins that Triton specialises as it did the real ones."""
 
 import importlib
-from collections import UserDict, namedtuple
-from collections.abc import Mapping
+from collections import namedtuple
 from typing import Any
 
 import torch
@@ -16,20 +15,6 @@ from kernelpick.jit.triton_backend.user_kernels import kernels_named, layers, na
 from kernelpick.variants.dtypes import DTYPES
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE, Layout
-
-
-class Reads(UserDict[str, Any]):
-    """The arguments of a grid function or a heuristic. It notes those that are read.
-
-    It is no subclass of dict, whose `**` and `items` would read it unseen.
-    """
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self.data = dict(values)
-        self.read: dict[str, Any] = {}
-
-    def __getitem__(self, name: str) -> Any:
-        return self.read.setdefault(name, self.data[name])
 
 
 def encode(value: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from triton import knobs
 from triton.runtime import driver
 from triton.runtime.autotuner import Autotuner
@@ -88,3 +89,10 @@ def report(autotuner: Any, key: Hashable, micros: Mapping[Any, float | None], se
     if listener := getattr(knobs.autotuning, "listener", None):  # newer than Triton 3.6
         found = {"best_config": best, "configs_timings": autotuner.configs_timings, "duration": seconds}
         listener(fn=[*layers(autotuner)][-2], key=key, cache_hit=seconds is None, **found)
+
+
+def waits_for_other_ranks(autotuner: Any) -> bool:
+    """The user's timer may, and then the others must not be waiting for this one."""
+    return bool(
+        autotuner._do_bench and torch.distributed.is_available() and torch.distributed.is_initialized()
+    )

@@ -58,11 +58,13 @@ def _release() -> str:
 
 
 def compile(request: Request) -> Binary:
+    """For a worker process, since it changes Triton's globals."""
     function, signature, constants, attributes, options = _unpack(request)
     target = gpu_target(request.arch, request.warp_size)
     # A kernel may choose its layouts by `target_info`, which would describe this machine.
     target_info.driver = SimpleNamespace(active=SimpleNamespace(get_current_target=lambda: target))
     # Triton's own cache is keyed more loosely than ours and has no checksums, so it gets an empty folder.
+    triton.runtime.cache.triton_key = _release  # which saves reading its whole library for that key
     with tempfile.TemporaryDirectory() as scratch, knobs.cache.scope():
         knobs.cache.dir, knobs.cache.manager_class = scratch, None
         source = source_type(function)(function, signature, constants, attributes)

@@ -125,7 +125,7 @@ def dry_runs(
     """One for each config. No device memory is read or written. Raises UnreadableError."""
 
     def run(config: Mapping[str, Any], mode: OnMeta) -> DryRun:
-        listed = this_thread.listed = Listed(target, unread=[GUESSED] * guesses)
+        listed = this_thread.listed = Listed(target, unread=[GUESSED] if guesses else [])
         own = {*map(id, tensors_in(dict(arguments)))}
         given = PrivateCopy(arguments, lambda each: mode.like(each) if id(each) in own else each)
         with mode:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
-from functools import reduce
 from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 import triton.language as tl
@@ -45,11 +45,10 @@ def taken_apart(value: Any) -> tuple[str, dict[str, Any]]:
 
 def put_together(name: str, values: dict[str, Any]) -> Any:
     """Its checks are skipped, since a descriptor's block may be one that a hook has yet to set."""
-    module, _, qualname = name.partition(":")
+    qualname = name.partition(":")[2]
     try:
-        kind: Any = reduce(getattr, qualname.split("."), import_module(_PACKAGE + module))
-        made = object.__new__(kind)
-    except (ImportError, AttributeError, TypeError):
+        made = object.__new__(resolve_name(_PACKAGE + name))
+    except (ImportError, AttributeError, TypeError, ValueError):
         made = None
     if not (is_gluon_object(made) and values.keys() == {each.name for each in fields(made)}):
         raise InputError(f"this Triton has no Gluon {qualname} like the recorded one; record the call again")

@@ -3,7 +3,7 @@
 import json
 from collections import namedtuple
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -56,18 +56,41 @@ class _Loaded:
             )
             if isinstance(arg, TensorDescriptorArg):
                 form, expand = next(forms)
-                encode = partial(_encode, expand, describer(arg.block, torch_dtype(buffer.layout.dtype)))
+                encode = partial(_encode, expand, _view_class((*map(int, arg.block),), buffer.layout.dtype))
                 value += (repr(form), arg.shape, arg.strides), _encoded.get, encode
             values.append(value)
             used.add(value[0])
         return native.Step(kernel, self._kernel.function, grid, values, (*used,))
 
 
-def _encode(expand: Any, describe: Any, key: tuple[Any, int]) -> list[Any]:
+class _Address(int):
+    """All that encoding reads of a tensor."""
+
+    __slots__ = ()
+    data_ptr = int.__index__
+
+
+class _View(NamedTuple):
+    """What differs among the descriptors of one block. Encoding takes it for one, and it is quick to make."""
+
+    base: _Address
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@cache
+def _view_class(block: tuple[int, ...], dtype: str) -> type:
+    others = {
+        name: each for name, each in _checked(block, torch_dtype(dtype)).items() if name not in _View._fields
+    }
+    return type("View", (_View,), {"__slots__": (), **others})
+
+
+def _encode(expand: Any, view: type[_View], key: tuple[Any, int]) -> list[Any]:
     if len(_encoded) >= MOST_ENCODED:
         _encoded.clear()
     (_, shape, strides), address = key
-    arguments: list[Any] = expand(describe(shape, strides, SimpleNamespace(data_ptr=address.__index__)))
+    arguments: list[Any] = expand(tuple.__new__(view, (_Address(address), shape, strides)))
     _encoded[key] = arguments
     return arguments
 
@@ -142,12 +165,8 @@ def interpret(request: Request) -> _Interpreted:
 
 
 def describer(block: Sequence[int], dtype: Any) -> Callable[..., Any]:
-    """A function from a shape, strides and a tensor to their descriptor.
-
-    Triton checks the block here, once. The dispatch has checked the shape and the strides.
-    """
-    nowhere, sizes = SimpleNamespace(dtype=dtype, data_ptr=lambda: 0), [*map(int, block)]
-    checked = vars(TensorDescriptor(nowhere, sizes, [16] * (len(sizes) - 1) + [1], sizes))
+    """A function from a shape, strides and a tensor to their descriptor."""
+    checked = _checked(block, dtype)
 
     def describe(shape: Sequence[int], strides: Sequence[int], tensor: Any) -> Any:
         descriptor = object.__new__(TensorDescriptor)
@@ -155,3 +174,9 @@ def describer(block: Sequence[int], dtype: Any) -> Callable[..., Any]:
         return descriptor
 
     return describe
+
+
+def _checked(block: Sequence[int], dtype: Any) -> dict[str, Any]:
+    """A descriptor's fields. Triton checks the block here, once. The dispatch checks the rest."""
+    nowhere, sizes = SimpleNamespace(dtype=dtype, data_ptr=lambda: 0), [*map(int, block)]
+    return {**vars(TensorDescriptor(nowhere, sizes, [16] * (len(sizes) - 1) + [1], sizes))}

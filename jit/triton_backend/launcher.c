@@ -2,10 +2,7 @@
 //
 // Python describes the work in tuples, whose fields native.py names, and nothing here checks their types.
 // Whatever is unusual or wrong is declined before anything is launched. Python then does it, or words the error.
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <stdbool.h>
-#include <stdint.h>
+// It is compiled after variants/steps.c, which includes the headers.
 
 #define MOST_VALUES 256  // of a kernel's parameters, and of an engine's tensors
 #define MOST_MAPS 16
@@ -55,7 +52,7 @@ static struct {
 
 static Py_ssize_t handle_at;  // the word of a tensor's object that is its at::Tensor
 static PyObject *tensor_type, *parameter_type, *increment_version;
-static PyObject *s_data_ptr, *s_is_neg, *s_is_nested, *s_ptr_range, *s_calls, *s_get;
+static PyObject *s_data_ptr, *s_is_neg, *s_is_nested, *s_ptr_range, *s_calls, *s_get, *s_dtype, *s_device;
 
 // use_torch(addresses, handle_at, Tensor, Parameter, increment_version), and use_driver(addresses).
 METHOD(use_torch) {
@@ -394,7 +391,12 @@ METHOD(launch_steps) {
 
 typedef struct { uint64_t addresses[MOST_VALUES + 1]; int64_t storages[MOST_VALUES], offsets[MOST_VALUES]; } Memory;
 
-// All that `describe` says of each tensor of the list `args[0]`, and then the other arguments.
+static bool read_dense(PyObject *object, Tensor *tensor) {
+  return read_tensor(object, tensor) && !is_true(PyObject_GetAttr(object, s_is_nested)) &&
+         !is_true(PyObject_CallMethodNoArgs(object, s_is_neg));
+}
+
+// All that `describe_call` says of each tensor of the list `args[0]`, and then the other arguments.
 static PyObject *key_of_call(PyObject *const *args, Py_ssize_t count, Memory *memory) {
   Key key;
   key.count = 0, key.objects = NULL;
@@ -404,8 +406,7 @@ static PyObject *key_of_call(PyObject *const *args, Py_ssize_t count, Memory *me
     Tensor tensor = {0};
     ok = given == Py_None
              ? add(&key, NONE)
-             : read_tensor(given, &tensor) && !is_true(PyObject_GetAttr(given, s_is_nested)) &&
-                   !is_true(PyObject_CallMethodNoArgs(given, s_is_neg)) &&
+             : read_dense(given, &tensor) &&
                    add_tensor(&key, &tensor, ALIGNED | SIZES | STRIDES, &memory->storages[place]) &&
                    add(&key, (int64_t)tensor.device.type << 32 | (uint32_t)tensor.device.index) &&
                    !torch.offset(tensor.handle, &memory->offsets[place]);
@@ -413,6 +414,55 @@ static PyObject *key_of_call(PyObject *const *args, Py_ssize_t count, Memory *me
   }
   for (Py_ssize_t place = 1; ok && place < count; place++) ok = add_value(&key, args[place]);
   return finish(&key, ok);
+}
+
+typedef struct { PyObject *items[MOST_VALUES]; int count; } Items;
+
+// Takes over the reference.
+static bool append(Items *items, PyObject *item) {
+  if (item && items->count < MOST_VALUES) return items->items[items->count++] = item;
+  Py_XDECREF(item);
+  return false;
+}
+
+// Frees the items. Gives NULL unless they are `whole`.
+static PyObject *as_tuple(Items *items, bool whole) {
+  PyObject *made = whole ? PyTuple_New(items->count) : NULL;
+  for (int place = 0; place < items->count; place++)
+    if (made) PyTuple_SET_ITEM(made, place, items->items[place]);
+    else Py_DECREF(items->items[place]);
+  return made;
+}
+
+static bool describe_tensor(PyObject *given, Items *kind, Items *sizes) {
+  Tensor tensor;
+  int64_t rank, storage, *dims, *strides;
+  if (given == Py_None) return append(kind, Py_NewRef(Py_None));
+  bool ok = read_dense(given, &tensor) && !torch.dim(tensor.handle, &rank) && !torch.sizes(tensor.handle, &dims) &&
+            !torch.strides(tensor.handle, &strides) && !torch.storage(tensor.handle, &storage) &&
+            append(kind, PyLong_FromLong(8 * rank + 4 * (tensor.address % ALIGNMENT == 0) + 2 * (storage < SMALL_STORAGE))) &&
+            append(kind, PyObject_GetAttr(given, s_dtype)) && append(kind, PyObject_GetAttr(given, s_device));
+  for (int64_t place = 0; ok && place < 2 * rank; place++)
+    ok = append(sizes, PyLong_FromLongLong(place < rank ? dims[place] : strides[place - rank]));
+  return ok;
+}
+
+// describe_call(in_python, tensors, values) is `in_python(tensors, values)`, which is tensors.py's `describe_call`.
+METHOD(describe_call) {
+  Items kind, sizes;
+  kind.count = sizes.count = 0;
+  bool ok = PyList_CheckExact(args[1]) && PyDict_CheckExact(args[2]);
+  for (Py_ssize_t place = 0; ok && place < LENGTH(args[1]); place++)
+    ok = describe_tensor(ITEMS(args[1])[place], &kind, &sizes);
+  PyObject *name, *value;
+  for (Py_ssize_t at = 0; ok && PyDict_Next(args[2], &at, &name, &value);)
+    ok = append(&kind, Py_NewRef(name)) && append(&kind, Py_NewRef(Py_TYPE(value))) &&
+         append(PyLong_CheckExact(value) ? &sizes : &kind, Py_NewRef(value));
+  PyObject *first = as_tuple(&kind, ok), *second = as_tuple(&sizes, first);
+  PyObject *both = second ? PyTuple_Pack(2, first, second) : NULL;
+  Py_XDECREF(first);
+  Py_XDECREF(second);
+  return both || decline() == FAILED ? both : PyObject_Vectorcall(args[0], args + 1, 2, NULL);
 }
 
 // The checks of `Plan._run`, for a call with the plan's key.
@@ -678,7 +728,7 @@ METHOD_WITH_KEYWORDS(on_grid) {
 #define ENTRY(name, flags) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL | flags, NULL}
 static PyMethodDef methods[] = {
     ENTRY(use_torch, 0), ENTRY(use_driver, 0), ENTRY(launch_kernel, 0),
-    ENTRY(launch_steps, 0), ENTRY(add_plan, 0), ENTRY(run_plan, 0),
+    ENTRY(launch_steps, 0), ENTRY(add_plan, 0), ENTRY(run_plan, 0), ENTRY(describe_call, 0), ENTRY(run_steps, 0),
     ENTRY(bind, METH_KEYWORDS), ENTRY(launch_bound, 0), ENTRY(on_grid, METH_KEYWORDS),
     {NULL},
 };
@@ -686,6 +736,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "kernelpick_launcher", N
 
 PyMODINIT_FUNC PyInit_kernelpick_launcher(void) {
 #define INTERN(name) (s_##name = PyUnicode_InternFromString(#name))
-  bool ok = INTERN(data_ptr) && INTERN(is_neg) && INTERN(is_nested) && INTERN(ptr_range) && INTERN(calls) && INTERN(get);
+  bool ok = INTERN(data_ptr) && INTERN(is_neg) && INTERN(is_nested) && INTERN(ptr_range) && INTERN(calls) &&
+            INTERN(get) && INTERN(dtype) && INTERN(device);
   return ok ? PyModule_Create(&definition) : NULL;
 }

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cached_property, partial
 from importlib import import_module
 from inspect import Parameter, isbuiltin
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from triton import knobs
@@ -22,18 +22,17 @@ from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
 from kernelpick.jit.backend import Request
-from kernelpick.jit.compiler import Compiler
-from kernelpick.jit.fingerprint import fingerprint
-from kernelpick.jit.parallel import Task
 from kernelpick.jit.triton_backend import native
-from kernelpick.jit.triton_backend.ahead import task_for
 from kernelpick.jit.triton_backend.counting.counter import GroupCounter, WorkCounter
 from kernelpick.jit.triton_backend.gluon import is_gluon
 from kernelpick.jit.triton_backend.native import Mode, Test
-from kernelpick.jit.triton_backend.requests import request_for
 from kernelpick.jit.triton_backend.user_kernels import heuristics_of, layers
 from kernelpick.variants.counts import Counts, Launched, Sizes
 from kernelpick.variants.target import Target
+
+if TYPE_CHECKING:  # `rank` compiles nothing, so it does not wait for these
+    from kernelpick.jit.compiler import Compiler
+    from kernelpick.jit.parallel import Task
 
 __all__ = [
     "Autotuner",
@@ -82,6 +81,8 @@ class LiveKernel:
 
     @cached_property
     def code(self) -> str:
+        from kernelpick.jit.fingerprint import fingerprint
+
         return fingerprint(self._jit)
 
     def device_index(self) -> int | None:
@@ -109,10 +110,14 @@ class LiveKernel:
 
     def request(self, args: Sequence[Any], kwargs: Mapping[str, Any], target: Target) -> Request:
         """The binary that this launch needs on any target. The tensors may be stand-ins."""
+        from kernelpick.jit.triton_backend.requests import request_for
+
         return request_for(self._jit, self.code, args, self._keywords(args, kwargs), target)
 
-    def task(self, args: Sequence[Any], kwargs: Mapping[str, Any], compiler: Compiler) -> Task | None:
+    def task(self, args: Sequence[Any], kwargs: Mapping[str, Any], compiler: "Compiler") -> "Task | None":
         """What this launch needs compiled on the current device."""
+        from kernelpick.jit.triton_backend.ahead import task_for
+
         return task_for(self._jit, self.code, args, self._keywords(args, kwargs), compiler)
 
     def _keywords(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,9 +15,7 @@ from pathlib import Path
 from subprocess import CalledProcessError
 from typing import Any, NamedTuple
 
-import torch
 import triton
-from torch.autograd.graph import increment_version
 from triton.compiler import make_backend
 from triton.runtime import driver
 from triton.runtime.build import compile_module_from_src
@@ -25,6 +23,7 @@ from triton.runtime.build import compile_module_from_src
 from kernelpick.forks import Lock
 from kernelpick.jit.backend import NEWEST_TRITON, numbers_of
 from kernelpick.jit.triton_backend.own_cache import guard_again, is_guarded, may_compile
+from kernelpick.variants import steps
 from kernelpick.variants.errors import warn
 
 MOST_VALUES, _MOST_MAPS = 254, 16  # that the C code has room for, beside Triton's two scratch buffers
@@ -139,11 +138,15 @@ def library() -> Any:
 
 @cache
 def _build() -> Any:
+    import torch  # here, since it would triple the time that a compile worker takes to start
+    from torch.autograd.graph import increment_version
+
     if numbers_of(triton.__version__)[:2] > NEWEST_TRITON:  # it may specialise or launch in another way
         return None
     try:
-        source = Path(__file__).with_name("launcher.c").read_text(encoding="utf-8")
-        module = compile_module_from_src(source, "kernelpick_launcher", ccflags=["-O1", "-DNDEBUG"])
+        files = Path(steps.__file__).with_suffix(".c"), Path(__file__).with_name("launcher.c")
+        source = "".join(file.read_text(encoding="utf-8") for file in files)
+        module = compile_module_from_src(source, "kernelpick_launcher", ccflags=["-O2", "-DNDEBUG"])
         readers = _addresses(torch._C.__file__, (f"aoti_torch_get_{name}" for name in _TORCH.split()))
         probe = torch.Tensor()
         handle = [*(ctypes.c_void_p * 4).from_address(id(probe))].index(probe._cdata)

@@ -7,7 +7,8 @@ import importlib
 import re
 import symtable
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections import UserDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import redirect_stdout
 from contextvars import ContextVar
 from functools import cache
@@ -96,6 +97,20 @@ def layers(kernel: Any) -> Iterator[Any]:
     ours = type(kernel).__module__.startswith("kernelpick.") and hasattr(kernel, "fn")  # a FlyDSL template's
     if ours or isinstance(kernel, KernelInterface):
         yield from layers(kernel.fn)
+
+
+class Reads(UserDict[str, Any]):
+    """The arguments of a grid function or a heuristic. It notes those that are read.
+
+    It is no subclass of dict, whose `**` and `items` would read it unseen.
+    """
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.data = dict(values)
+        self.read: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        return self.read.setdefault(name, self.data[name])
 
 
 def heuristics_of(kernel: Any) -> list[tuple[str, Any]]:

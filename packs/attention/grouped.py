@@ -8,7 +8,20 @@ No length is specialised. WIDE selects 64-bit offsets. A page outside the cache 
 import triton
 import triton.language as tl
 
-from .softmax import no_keys, rescale, rounded, seen_by, share, steps_between, weigh, widened, within_head
+from .masks import MASK_SIZES, row_numbers, under_mask
+from .softmax import (
+    FP32_MAX,
+    no_keys,
+    rescale,
+    rounded,
+    seen_by,
+    share,
+    steps_between,
+    store_lse,
+    weigh,
+    widened,
+    within_head,
+)
 
 SCANNED = tl.constexpr(128)  # sequences at a time
 
@@ -59,7 +72,7 @@ def _queries_of(
 @triton.jit(
     do_not_specialize=[
         "batch", "kv_heads", "group", "seqlen_q", "most_keys", "causal", "window",
-        "page_count", "page_size", "table_stride",
+        "page_count", "page_size", "table_stride", *MASK_SIZES,
     ]
 )  # fmt: skip
 def attend(
@@ -104,6 +117,14 @@ def attend(
     table_stride_page: tl.tensor,
     seqlens_stride: tl.tensor,
     cu_stride: tl.tensor,
+    mask: tl.tensor,
+    mask_copy: tl.tensor,
+    spans: tl.tensor,
+    mask_batch: tl.tensor,
+    mask_heads: tl.tensor,
+    mask_queries: tl.tensor,
+    mask_width: tl.tensor,
+    lse: tl.tensor,
     HEAD: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -147,6 +168,11 @@ def attend(
     begins, ends = seen_by(cached + rows // group, length, causal, window)
     begin, inner_end = seen_by(cached + top, length, causal, window)
     inner_begin, end = seen_by(cached + bottom, length, causal, window)
+    limits = begins, ends, inner_begin, inner_end
+    own_mask: tl.tuple = ()
+    if mask is not None:
+        numbers = row_numbers((mask_batch, mask_heads, mask_queries), sequence, heads, tokens)
+        limits, begin, end, own_mask = under_mask(mask, mask_copy, spans, mask_width, numbers, limits, end)
     first_key = begin
     if stats is None:  # steps at fixed places, so that a query's sums do not depend on the others in its tile
         begin -= begin % BLOCK_N
@@ -179,9 +205,7 @@ def attend(
         keys = tl.load(k + (k_rows[:, None] + depth * k_stride_d), in_keys, other=0.0)
         values = tl.load(v + (v_rows[:, None] + depth * v_stride_d), in_keys, other=0.0)
         logits = tl.dot(queries, tl.trans(keys))
-        weights, shrink, peak, total = weigh(
-            logits, peak, total, start, begins, ends, inner_begin, inner_end, scale, FUSED
-        )
+        weights, shrink, peak, total = weigh(logits, peak, total, start, limits, own_mask, scale, FUSED)
         weighted = tl.dot(weights.to(values.dtype), values, weighted * shrink)
 
     out_rows = sequence * out_stride_batch + heads * out_stride_head + tokens * out_stride_query
@@ -189,6 +213,9 @@ def attend(
         out_rows += widened(tl.program_id(1), WIDE) * out_stride_split
         tl.store(stats + out_rows // BLOCK_D * 2, peak, rows < count * group)
         tl.store(stats + out_rows // BLOCK_D * 2 + 1, total, rows < count * group)
+    if lse is not None:
+        own_rows = (sequence * kv_heads * group + heads) * seqlen_q + tokens
+        store_lse(lse, own_rows, rows < count * group, peak, total, scale if FUSED else 1.0)
     result = weighted * share(peak, total, scale if FUSED else 1.0, sinks, heads * sinks_stride)[:, None]
     tl.store(out + out_rows[:, None] + depth * out_stride_d, rounded(result, out.dtype.element_ty), in_rows)
 
@@ -218,6 +245,7 @@ def combine(
     out_stride_head: tl.tensor,
     out_stride_query: tl.tensor,
     out_stride_d: tl.tensor,
+    lse: tl.tensor,
     BLOCK_S: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -232,12 +260,14 @@ def combine(
     written = (split < splits) & (rows < count)[None]
     if _overlaps(EARLY):
         tl.extra.cuda.gdc_wait()  # until the splits are written; no memory may be touched before this
-    peaks = tl.load(stats + stored * 2, written, other=-3.4e38)
+    peaks = tl.load(stats + stored * 2, written, other=-FP32_MAX)
     totals = tl.load(stats + stored * 2 + 1, written, other=0.0)
     results = tl.load(partial + stored * partial_stride_row + depth[None], written & inside[None], other=0.0)
     peak = tl.max(peaks, 0)
     weights = totals * rescale(peaks, peak[None], scale)[2]
     total, heads_of = tl.sum(weights, 0), rows // seqlen_q % heads
+    if lse is not None:
+        store_lse(lse, rows, rows < tl.where(tl.program_id(1) == 0, count, 0), peak, total, scale)
     result = tl.sum(results * weights, 0) * share(peak, total, scale, sinks, heads_of * sinks_stride)
     out += rows // seqlen_q // heads * out_stride_batch + heads_of * out_stride_head
     out += rows % seqlen_q * out_stride_query

@@ -7,6 +7,8 @@ the keys, and only its steps on an edge take the branch that masks: a second loo
 import triton
 import triton.language as tl
 
+from .masks import add_biases, hide_keys
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 FP32_MAX, FP16_MAX = tl.constexpr(3.4028234e38), tl.constexpr(65504.0)
 
@@ -59,34 +61,50 @@ def rescale(old: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tuple[tl.tenso
 
 
 @triton.jit
+def visible(logits: tl.tensor, start: tl.tensor, limits: tl.tuple, mask: tl.tuple) -> tl.tensor:
+    """The logits of the keys from `start`, with their biases, and with minus infinity for those not seen.
+
+    Each row sees its own `begins` to `ends`, and all see `inner_begin` to `inner_end`. `mask` is empty, or
+    from `under_mask`.
+    """
+    begins, ends, inner_begin, inner_end = limits
+    # Only a column's low bits differ between threads. Apart, the high ones are constants in no register.
+    columns = tl.arange(0, logits.shape[1])[None, :]
+    high, low = columns & -16, columns & 15
+    on_edge, in_gap = (start < inner_begin) | (start + logits.shape[1] > inner_end), None
+    if len(mask) > 0:
+        if mask[0].dtype.element_ty.is_floating():
+            logits = add_biases(logits, mask, start)
+        else:
+            in_gap = (start + logits.shape[1] > mask[2]) & (start < mask[3])
+            on_edge |= in_gap
+    masked = logits
+    if on_edge:
+        if in_gap is not None:  # noqa: SIM102 (known when compiling)
+            if in_gap:
+                masked = hide_keys(masked, mask, start)
+        masked = tl.where(high < (ends - start)[:, None] - low, masked, float("-inf"))
+        if start < inner_begin:
+            masked = tl.where(high >= (begins - start)[:, None] - low, masked, float("-inf"))
+    # This costs nothing. Triton must see one product feed the other, or it splits a row among warps.
+    return tl.where(on_edge, masked, logits)
+
+
+@triton.jit
 def weigh(
     logits: tl.tensor,
     peak: tl.tensor,
     total: tl.tensor,
     start: tl.tensor,
-    begins: tl.tensor,
-    ends: tl.tensor,
-    inner_begin: tl.tensor,
-    inner_end: tl.tensor,
+    limits: tl.tuple,
+    mask: tl.tuple,
     scale: tl.tensor,
     FUSED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The weights of the keys from `start`, what earlier sums shrink by, and the new peak and total.
-
-    Each row sees its own `begins` to `ends`, and all see `inner_begin` to `inner_end`.
-    """
+    """The weights of the keys from `start`, what earlier sums shrink by, and the new peak and total."""
     if not FUSED:  # only a scale in (0, 1] can wait, since it keeps the logits' order and range
         logits, scale = logits * scale, 1.0
-    # Only a column's low bits differ between threads. Apart, the high ones are constants in no register.
-    columns = tl.arange(0, logits.shape[1])[None, :]
-    high, low = columns & -16, columns & 15
-    on_edge, masked = (start < inner_begin) | (start + logits.shape[1] > inner_end), logits
-    if on_edge:
-        masked = tl.where(high < (ends - start)[:, None] - low, masked, float("-inf"))
-        if start < inner_begin:
-            masked = tl.where(high >= (begins - start)[:, None] - low, masked, float("-inf"))
-    # This costs nothing. Triton must see one product feed the other, or it splits a row among warps.
-    logits = tl.where(on_edge, masked, logits)
+    logits = visible(logits, start, limits, mask)
     new_peak = tl.maximum(peak, tl.max(logits, 1))
     factor, offset, shrink = rescale(peak, new_peak, scale)
     weights = tl.exp2(logits * factor[:, None] - offset[:, None])
@@ -101,6 +119,18 @@ def share(peak: tl.tensor, total: tl.tensor, scale: tl.tensor, sinks: tl.tensor,
         above = tl.load(sinks + at).to(tl.float32) - peak * scale
         total += tl.exp2(tl.minimum(above * LOG2_E + (peak * factor - offset), 126.0))
     return 1.0 / tl.where(total == 0, 1.0, total)
+
+
+@triton.jit
+def store_lse(
+    lse: tl.tensor, rows: tl.tensor, inside: tl.tensor, peak: tl.tensor, total: tl.tensor, scale: tl.tensor
+) -> None:
+    """Each row's log-sum-exp over its keys, as its greatest logit and the rest, which that could swamp."""
+    factor, offset, _ = rescale(peak, peak, scale)
+    rest = (tl.log2(tl.where(total == 0, 1.0, total)) - (peak * factor - offset)) * (1 / LOG2_E)
+    lse += rows.to(tl.int64) * 2
+    tl.store(lse, tl.where(total == 0, 0.0, peak * scale), inside)
+    tl.store(lse + 1, tl.where(total == 0, float("-inf"), rest), inside)
 
 
 @triton.jit

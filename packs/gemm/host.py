@@ -1,11 +1,13 @@
 """The GEMM engine's inputs, reference and problems to tune on."""
 
-import math
 import random
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
+
+from kernelpick.packs.draws import draw_normal, log_uniform
 
 # Outputs are near 1, so this allows for fp32 sums taken in another order.
 ERROR_FLOOR = 1e-5
@@ -36,12 +38,7 @@ LARGE_PROBLEMS += [{**LARGE_PROBLEMS[1], "x.order": (1, 0), "weight.order": (1, 
 
 def inputs(problem: Mapping[str, Any], seed: int, device: torch.device) -> dict[str, torch.Tensor]:
     m, n, k = problem["m"], problem["n"], problem["k"]
-    generator = torch.Generator(device).manual_seed(seed)
-    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}[problem["dtype"]]
-
-    def normal(*shape: int, deviation: float = 1.0) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=device).normal_(0.0, deviation, generator=generator)
-
+    normal = partial(draw_normal, torch.Generator(device).manual_seed(seed), problem["dtype"])
     tensors = {"x": normal(m, k), "weight": normal(n, k, deviation=max(k, 1) ** -0.5)}
     return tensors | ({"bias": normal(n)} if problem["bias"] else {})
 
@@ -89,17 +86,14 @@ def _product(rng: random.Random, tokens: int, n: int, k: int) -> dict[str, Any]:
     return rng.choices(products, weights)[0]
 
 
-def _log_uniform(rng: random.Random, low: int, high: int) -> int:
-    return round(math.exp(rng.uniform(math.log(low), math.log(high))))
-
-
 def _batch(rng: random.Random) -> int:
-    return 2 ** rng.randint(0, 15) if rng.random() < 0.3 else _log_uniform(rng, 1, 16384)
+    return 2 ** rng.randint(0, 15) if rng.random() < 0.3 else round(log_uniform(rng, 1, 16384))
 
 
 def _size(rng: random.Random, most: int) -> int:
     step = rng.choice([8, 16, 64, 128])
-    return -(-_log_uniform(rng, 16 if rng.random() < 0.15 else 128, most) // step) * step
+    size = round(log_uniform(rng, 16 if rng.random() < 0.15 else 128, most))
+    return -(-size // step) * step
 
 
 def _layer(rng: random.Random) -> tuple[int, int]:

@@ -1,6 +1,9 @@
 """Tiled GEMM kernels: `out[m, n] = x[m, k] @ weight[n, k].T + bias[n]`, accumulated in fp32.
 
 `m` is never specialised, so that a change of batch size needs no new binary. WIDE selects 64-bit offsets.
+
+Triton loads a vector only if it knows that each row starts at a multiple of it, and that no mask ends within
+it. A launch tells it only of multiples of 8, and never for `m`. Each `*_BY` tells it of another multiple.
 """
 
 import triton
@@ -8,6 +11,19 @@ import triton.language as tl
 
 # Programs walk the tiles in bands of this many rows, so that neighbours in time share operands in L2.
 BAND = tl.constexpr(8)
+
+
+@triton.jit
+def multiple(value: tl.tensor, OF: tl.constexpr) -> tl.tensor:
+    """The same value. `tl.multiple_of` has no effect on a kernel's argument."""
+    return value // OF * OF
+
+
+@triton.jit
+def _strides(
+    first: tl.tensor, second: tl.tensor, BY: tl.constexpr, TRANSPOSED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    return multiple(first, 1 if TRANSPOSED else BY), multiple(second, BY if TRANSPOSED else 1)
 
 
 @triton.jit
@@ -103,7 +119,18 @@ def gemm(
     WIDE: tl.constexpr,
     WRAP_M: tl.constexpr,
     WRAP_N: tl.constexpr,
+    X_T: tl.constexpr = False,
+    WEIGHT_T: tl.constexpr = False,
+    M_BY: tl.constexpr = 1,
+    N_BY: tl.constexpr = 1,
+    K_BY: tl.constexpr = 1,
+    X_BY: tl.constexpr = 1,
+    WEIGHT_BY: tl.constexpr = 1,
+    OUT_BY: tl.constexpr = 1,
 ) -> None:
+    m, n, k = multiple(m, M_BY), multiple(n, N_BY), multiple(k, K_BY)
+    x_stride_m, x_stride_k = _strides(x_stride_m, x_stride_k, X_BY, X_T)
+    weight_stride_n, weight_stride_k = _strides(weight_stride_n, weight_stride_k, WEIGHT_BY, WEIGHT_T)
     rows, columns = _own_tile(m, n, BLOCK_M, BLOCK_N, WIDE)
     total = _product(
         x, weight, rows, columns, m, n, k, x_stride_m, x_stride_k, weight_stride_n, weight_stride_k,
@@ -111,7 +138,7 @@ def gemm(
     )  # fmt: skip
     if bias is not None:
         total += tl.load(bias + columns * bias_stride, columns < n, other=0.0).to(tl.float32)[None, :]
-    tile = out + rows[:, None] * out_stride_m + columns[None, :] * out_stride_n
+    tile = out + rows[:, None] * multiple(out_stride_m, OUT_BY) + columns[None, :] * out_stride_n
     tl.store(tile, total.to(out.dtype.element_ty), (rows < m)[:, None] & (columns < n)[None, :])
 
 
@@ -134,8 +161,18 @@ def gemm_split(
     WIDE: tl.constexpr,
     WRAP_M: tl.constexpr,
     WRAP_N: tl.constexpr,
+    X_T: tl.constexpr = False,
+    WEIGHT_T: tl.constexpr = False,
+    M_BY: tl.constexpr = 1,
+    N_BY: tl.constexpr = 1,
+    K_BY: tl.constexpr = 1,
+    X_BY: tl.constexpr = 1,
+    WEIGHT_BY: tl.constexpr = 1,
 ) -> None:
     """Writes `partial[split, m, n]`. Unlike atomic adds, this gives the same bits on every run."""
+    m, n, k = multiple(m, M_BY), multiple(n, N_BY), multiple(k, K_BY)
+    x_stride_m, x_stride_k = _strides(x_stride_m, x_stride_k, X_BY, X_T)
+    weight_stride_n, weight_stride_k = _strides(weight_stride_n, weight_stride_k, WEIGHT_BY, WEIGHT_T)
     rows, columns = _own_tile(m, n, BLOCK_M, BLOCK_N, WIDE)
     split = tl.program_id(1).to(rows.dtype)
     total = _product(

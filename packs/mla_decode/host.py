@@ -3,9 +3,12 @@
 import math
 import random
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
+
+from kernelpick.packs.draws import draw_normal
 
 # The weights are rounded before they meet the values, which SDPA does only in its fused kernels.
 ERROR_FLOOR = 2e-4
@@ -26,11 +29,7 @@ def inputs(problem: Mapping[str, Any], seed: int, device: torch.device) -> dict[
     width = needed if problem["table_width"] is None else problem["table_width"]
     pages = batch * needed if problem["pages"] is None else problem["pages"]
     generator = torch.Generator(device).manual_seed(seed)
-    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}[problem["dtype"]]
-
-    def normal(*shape: int, deviation: float = 1.0) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=device).normal_(0.0, deviation, generator=generator)
-
+    normal = partial(draw_normal, generator, problem["dtype"])
     longest = min(problem["seqlen_k"], width * page_size)
     lengths = torch.randint(longest - longest // 8, longest + 1, (batch,), generator=generator, device=device)
     # Sequences share pages only if the cache is too small for them all.

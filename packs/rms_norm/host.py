@@ -1,16 +1,16 @@
 """The RMSNorm engine's inputs, reference and problems to tune on."""
 
-import math
 import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
+from kernelpick.packs.draws import DTYPES, log_uniform
+
 # Outputs reach about 10, so this allows for fp32 sums taken in another order, and a fast reciprocal root.
 ERROR_FLOOR = 1e-5
 
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 # Of public language models: the sizes of their heads and latent vectors, and their hidden sizes.
 _WIDTHS = (64, 128, 256, 512, 768, 1024, 1536, 2048, 2560, 2880, 3072, 3584, 4096, 5120, 7168, 8192, 16384)
 
@@ -23,7 +23,7 @@ def inputs(problem: Mapping[str, Any], seed: int, device: torch.device) -> dict[
     generator = torch.Generator(device).manual_seed(seed)
 
     def empty(*shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=_DTYPES[problem["dtype"]], device=device)
+        return torch.empty(shape, dtype=DTYPES[problem["dtype"]], device=device)
 
     # Rows differ in size, so that one scaled by another's factor is wrong.
     sizes = empty(rows, 1).uniform_(0.25, 4.0, generator=generator)
@@ -50,20 +50,16 @@ def problems(seed: int) -> Iterator[dict[str, Any]]:
     """Widths of real models and log-uniform ones. A real width with 2**n rows is kept for benchmarks."""
     rng = random.Random(seed)
     while True:
-        width = rng.choice(_WIDTHS) if rng.random() < 0.6 else 8 * _log_uniform(rng, 4, 8192)
+        width = rng.choice(_WIDTHS) if rng.random() < 0.6 else 8 * round(log_uniform(rng, 4, 8192))
         width += rng.randint(1, 7) if rng.random() < 0.04 else 0
-        rows = _log_uniform(rng, 1, 2**27 // width)
+        rows = round(log_uniform(rng, 1, 2**27 // width))
         if width in _WIDTHS and rows.bit_count() == 1:
             continue
         residual = rng.random() < 0.35
         yield {
             "rows": rows,
             "width": width,
-            "dtype": rng.choices(list(_DTYPES), weights=[1, 8, 1])[0],
+            "dtype": rng.choices(["fp16", "bf16", "fp32"], weights=[1, 8, 1])[0],
             "residual": residual,
             "summed": residual,
         }
-
-
-def _log_uniform(rng: random.Random, low: int, high: int) -> int:
-    return round(math.exp(rng.uniform(math.log(low), math.log(high))))

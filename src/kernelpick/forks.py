@@ -1,4 +1,4 @@
-"""What keeps a forked child from waiting for a thread that only its parent has."""
+"""What keeps a child process from outliving its parent, or waiting for a thread that only its parent has."""
 
 import concurrent.futures.thread  # noqa: F401 (its fork hooks and logging's take locks, so ours must run first)
 import itertools
@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from importlib import _bootstrap
@@ -42,6 +42,17 @@ def delaying_forks() -> Iterator[None]:
         yield
     finally:
         _delays.discard(token)
+
+
+def exit_with_parent(parent: int, leave: Callable[[], object] = lambda: os._exit(1)) -> None:
+    """Call this in a child, which a kernel or a full pipe could otherwise keep alive for ever."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        leave()
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _wait_for_threads() -> None:

@@ -3,18 +3,39 @@
 import math
 import os
 import re
-from contextlib import suppress
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 
 from kernelpick.variants.errors import InputError
 
 _SWITCH = {"": False, "0": False, "false": False, "1": True, "true": True}
+_path = lru_cache(Path)  # parsing one and hashing it again would be a tenth of a ranking
+# What is set, for a call at a new shape: `os.environ` takes a microsecond to say that a name is not.
+_SET: Container[bytes] = vars(os.environb)["_data"]
+
+
+@contextmanager
+def replaced(**values: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _folder(text: str) -> Path:
+    return _path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's raises for an unknown user)
 
 
 def cache_dir() -> Path:
     if chosen := os.environ.get("KERNELPICK_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kernelpick")  # noqa: PTH111
+        return _folder(chosen)
+    return _path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kernelpick")  # noqa: PTH111
 
 
 def data_dir() -> Path:
@@ -24,18 +45,18 @@ def data_dir() -> Path:
     if os.environ.get("KERNELPICK_CACHE_DIR"):
         return cache_dir()
     home = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")  # noqa: PTH111
-    return carry_over(cache_dir(), Path(home, "kernelpick").absolute())
+    return carry_over(cache_dir(), _path(home, "kernelpick").absolute())
 
 
 def model_dir() -> Path:
     """Where sweeps install models. These take precedence over the ones that an engine ships."""
     chosen = os.environ.get("KERNELPICK_MODEL_DIR")
-    return Path(chosen).expanduser().absolute() if chosen else data_dir() / "models"
+    return _folder(chosen) if chosen else data_dir() / "models"
 
 
 def record_dir() -> Path | None:
-    chosen = os.environ.get("KERNELPICK_RECORD")
-    return Path(chosen).expanduser() if chosen else None
+    chosen = b"KERNELPICK_RECORD" in _SET and os.environ.get("KERNELPICK_RECORD")
+    return _folder(chosen) if chosen else None
 
 
 def compile_timeout() -> float:
@@ -53,7 +74,7 @@ def compile_timeout() -> float:
 
 def bundle_dirs() -> tuple[Path, ...]:
     named = os.environ.get("KERNELPICK_BUNDLE", "").split(os.pathsep)
-    return tuple(Path(each).expanduser().absolute() for each in named if each)
+    return tuple(_folder(each) for each in named if each)
 
 
 def may_compile() -> bool:
@@ -95,6 +116,8 @@ def switch(name: str) -> bool:
 
 
 def mode() -> str | None:
+    if b"KERNELPICK_MODE" not in _SET:
+        return None
     chosen = os.environ.get("KERNELPICK_MODE") or None
     if chosen not in (None, "predict", "measure"):
         raise InputError(f"KERNELPICK_MODE is {chosen!r}; set it to 'predict' or 'measure', or unset it")

@@ -15,10 +15,11 @@ from kernelpick.bundling.gather import Call, varied
 from kernelpick.decorated.resolver import LEADERS
 from kernelpick.heuristics.general.model import save_general
 from kernelpick.heuristics.pick.selector import PickOptions
-from kernelpick.jit import triton_backend
-from kernelpick.jit.backend import Binary, MissingBinaryError
+from kernelpick.jit.backend import Binary, MissingBinaryError, backend
 from kernelpick.jit.compiler import Compiler
+from kernelpick.runtime import registry
 from kernelpick.runtime.models import general_model, general_path
+from kernelpick.tuning.harness.host import Host
 from kernelpick.variants.problem import Layout
 from kernelpick.variants.target import find_target
 from support import HELPERS, run_python, without_gpu, write_toy
@@ -149,6 +150,23 @@ def test_a_bundle_built_for_a_small_kv_cache_serves_one_past_two_gibibytes(prete
     assert small.binaries[0].binary.code != large.binaries[0].binary.code
 
 
+@pytest.mark.parametrize("name", registry.shipped())
+def test_every_shipped_engine_is_served_from_a_bundle(name, pretend, serve, cli, tmp_path):
+    (problem,) = Host(kp.engine(name)._spec).problems(1, 0)
+    ran = cli("bundle", name, "--target", "h100", "-p", str(problem), "-o", tmp_path / "b")
+    assert (ran.code, ran.err) == (0, "")
+    serve(tmp_path / "b")
+    assert fetch(kp.engine(registry.shipped()[name]), **problem.values).binaries
+
+
+def test_a_mask_is_not_taken_for_a_pool(cli):
+    problem = (
+        "batch=2,heads=2,kv_heads=2,seqlen_q=4,seqlen_k=4,head_size=64,dtype=fp16,mask=true,mask_batch=2"
+    )
+    ran = cli("bundle", "attention", "--target", "h100", "-p", problem, "--count")
+    assert (ran.code, ran.err) == (0, "")
+
+
 def test_a_bundle_for_other_source_or_another_compiler_says_so(built, serve, tmp_path, monkeypatch, cli):
     toy, bundle, _ = built
     serve(bundle)
@@ -157,7 +175,7 @@ def test_a_bundle_for_other_source_or_another_compiler_says_so(built, serve, tmp
         fetch(kp.engine(edited), n=64)
     with pytest.raises(MissingBinaryError, match="has no binary of this kernel for sm_80"):
         fetch(kp.engine(toy), find_target("a100"), n=64)
-    monkeypatch.setattr(triton_backend, "build", lambda: "9.9")
+    monkeypatch.setattr(backend("triton"), "build", lambda: "9.9")
     with pytest.raises(MissingBinaryError, match=r"built for another compiler: triton 3\..*this is 9\.9"):
         fetch(kp.engine(toy), n=64)
     ran = cli("cache", "verify")
@@ -166,7 +184,7 @@ def test_a_bundle_for_other_source_or_another_compiler_says_so(built, serve, tmp
 
 def test_where_compiling_is_allowed_a_stale_bundle_is_one_warning(built, pretend, serve, monkeypatch):
     serve(built[1], may_compile=True)
-    monkeypatch.setattr(triton_backend, "build", lambda: "9.9")
+    monkeypatch.setattr(backend("triton"), "build", lambda: "9.9")
     with pytest.warns(kp.KernelpickWarning, match="another compiler") as caught:
         assert not any(fetch(kp.engine(built[0]), n=n).binaries[0].cached for n in (64, 65))
     assert len(caught) == 1
@@ -265,6 +283,12 @@ def fill(x, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(x + at, 1.0, mask=at < n)
 """
+HALVES = """
+@kp.template(key=[], enum={"PARTS": [1, 2]})
+def halves(x, *, PARTS):
+    for part in x.chunk(PARTS):
+        fill[lambda meta: (triton.cdiv(len(part), meta["BLOCK"]),)](part, len(part))
+"""
 
 
 def test_a_server_takes_its_leaders_from_the_bundles_general_model(
@@ -315,7 +339,7 @@ def test_recorded_calls_keep_their_layouts_and_wishes(pretend, serve, cli, tmp_p
         "-o",
         tmp_path / "b",
     )
-    assert (ran.code, "and 3 calls" in ran.out, "line 2, which is damaged" in ran.err) == (0, True, True)
+    assert (ran.code, "and 4 calls" in ran.out, "line 2, which is damaged" in ran.err) == (0, True, True)
     serve(tmp_path / "b")
     engine, layouts = fresh_gemm(), {"x": Layout.of(x[:40, 1:]), "weight": Layout.of(weight.T)}
     assert fetch(engine, layouts=layouts, options=PickOptions(knobs={"block_k": 32})).binaries[0].cached
@@ -371,6 +395,71 @@ def test_the_builds_settings_reach_recorded_calls_and_a_measured_miss_is_recorde
         fresh_gemm(), target, options=PickOptions(knobs={"block_k": 64}), m=1, n=256, k=8192, dtype="fp16"
     )
     assert built.program.workspace_bytes == 0
+
+
+def test_verify_lists_the_recorded_calls_that_a_server_would_miss(
+    pretend, serve, cli, tmp_path, monkeypatch, device
+):
+    def record(folder, x):
+        with monkeypatch.context() as patch:
+            patch.setenv("KERNELPICK_RECORD", str(tmp_path / folder))
+            patch.setattr("kernelpick.runtime.engine.load_program", lambda *_: None)
+            kp.engine(toy).plan(x)
+        return "--calls", tmp_path / folder
+
+    toy, x, bundle = write_toy(tmp_path / "toy"), torch.ones(4097, device=device), tmp_path / "bundle"
+    built, alike, unaligned = record("a", x[:4096]), record("b", x[:4080]), record("c", x[1:])
+    assert cli("bundle", *built, "--target", "h100", "--target", "mi300x", "-o", bundle).code == 0
+    assert "covers 2 calls on sm_90 (h100), gfx942" in cli("cache", "verify", bundle, *built, *alike).out
+    assert (
+        cli("bundle", *unaligned, "--target", "h100", "-o", tmp_path / "more").code == 0
+    )  # now in the cache
+    ran = cli("cache", "verify", bundle, *built, *unaligned, "--json")
+    places = [each.partition(": ")[0] for each in json.loads(ran.out)["faults"]]
+    assert (ran.code, places) == (1, [f"{tmp_path}/c/test-scale.calls, line 1"] * 2)
+    both = ["cache", "verify", bundle, tmp_path / "more", *built, *unaligned, "--target"]
+    assert [cli(*both, each).code for each in ("h200", "mi300x", "a100")] == [0, 1, 1]
+    moved = toy.rename(tmp_path / "moved")
+    assert "with --engine" in cli("cache", "verify", bundle, *built).refused()
+    assert cli("cache", "verify", bundle, *built, "--engine", moved).code == 0
+    assert "name the bundle" in cli("cache", "verify", *built).refused()
+    assert "give --calls" in cli("cache", "verify", bundle, "--target", "h100").refused()
+
+
+def test_verify_picks_as_the_bundle_does_and_a_build_ignores_it(pretend, serve, cli, tmp_path, monkeypatch):
+    line = {"format": 1, "engine": "sample:double", "problem": {"n": 256}, "layouts": {}, "wishes": {}}
+    (tmp_path / "a.calls").write_text(json.dumps(line | {"folder": str(SAMPLES / "engine")}))
+    build = ["bundle", "--calls", tmp_path, "--target", "h100", "-o"]
+    with monkeypatch.context() as patch:
+        patch.setenv("KERNELPICK_MODEL_DIR", str(SAMPLES / "models"))
+        assert cli(*build, tmp_path / "by model").code == 0
+    serve(tmp_path / "by model")
+    assert cli(*build, tmp_path / "by prior").code == 0
+    model, prior = (next((tmp_path / each).glob("entries/*")).name for each in ("by model", "by prior"))
+    assert (model != prior, cli("cache", "verify", "--calls", tmp_path).code) == (True, 0)
+
+
+def test_verify_takes_decorated_kernels_and_functions(pretend, cli, tmp_path, monkeypatch, device):
+    def record(folder, name, n, dtype):
+        x, found = (
+            torch.zeros(n, dtype=dtype, device=device),
+            runpy.run_path(str(file), run_name="wide")[name],
+        )
+        with monkeypatch.context() as patch:
+            patch.setenv("KERNELPICK_RECORD", str(tmp_path / folder))
+            patch.setenv("KERNELPICK_MODE", "predict")
+            found(x) if name == "halves" else found[lambda meta: (-(-n // meta["BLOCK"]),)](x, n)
+        return "--calls", tmp_path / folder
+
+    (file := tmp_path / "wide.py").write_text(WIDE + HALVES)
+    for name in "fill", "halves":
+        built, bundle = record(name, name, 64, torch.float32), tmp_path / f"{name} bundle"
+        assert cli("bundle", *built, "--target", "mi300x", "-o", bundle).code == 0
+        assert cli("cache", "verify", bundle, *built, *record(name, name, 4096, torch.float32)).code == 0
+        ran = cli("cache", "verify", bundle, *record(f"{name} fp16", name, 64, torch.float16), "--json")
+        assert ran.code == 1 and any(
+            f"line 1: wide:{name} " in each for each in json.loads(ran.out)["faults"]
+        )
 
 
 def test_tables_and_several_engines(pretend, cli, tmp_path):

@@ -14,7 +14,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-from kernelpick.cache import Cache, database
+from kernelpick.cache import Cache, database, files
 from kernelpick.jit.backend import Binary, Request
 from kernelpick.jit.compiler import Compiler, cache_key
 from kernelpick.variants.target import find_target
@@ -70,6 +70,7 @@ def cold_starts(folder):
 def main(scene, folder):
     global together
     warnings.simplefilter("ignore")
+    files.LOCAL_LOCKS = folder
     Compiler._compile, together = fake_compile, FORK.Barrier(PROCESSES)
     cache_key(request_of(0))  # imports the back end once
     with FORK.Pool(PROCESSES) as pool:

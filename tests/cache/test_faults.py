@@ -159,7 +159,7 @@ def test_the_machines_fault_is_not_taken_for_a_refusal(monkeypatch, cause):
     def compile(request):
         raise RuntimeError("at 3:4") from cause
 
-    monkeypatch.setattr("kernelpick.jit.triton_backend.compile", compile)
+    monkeypatch.setattr("kernelpick.jit.triton_backend.entry.compile", compile)
     with pytest.raises(OSError, match=type(cause).__name__):
         compile_here(pack_request(REQUEST))
 

@@ -141,6 +141,8 @@ def test_without_flock_a_lock_still_keeps_out_this_machine(tmp_path, monkeypatch
 
     path = tmp_path / "lock"
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with file_lock(path, timeout=0) as first, file_lock(path, timeout=0) as second:
-        assert (first, second) == (True, False)
+    monkeypatch.setattr("kernelpick.cache.files.LOCAL_LOCKS", tmp_path)
+    with file_lock(path, timeout=0) as first:
+        monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "another job's"))
+        with file_lock(path, timeout=0) as second:
+            assert (first, second) == (True, False)

@@ -144,6 +144,13 @@ def test_models_that_are_present_borrowed_stale_or_damaged(monkeypatch):
     assert found(H100).startswith("the installed model for sm_90 is damaged")
 
 
+def test_a_functions_model_is_checked_unless_torch_is_broken(cli, probes):
+    installed_path("kernelpick:moe", "gfx942").mkdir(parents=True)
+    assert "is damaged" in about("moe", cli("doctor", "--json"))[0]["found"]
+    probes["torch"] = Probe(absence="installed, but broken")
+    assert not any("damaged" in each["found"] for each in about("moe", cli("doctor", "--json")))
+
+
 def test_the_linker_is_rocms_or_else_tritons(tmp_path, monkeypatch):
     pytest.importorskip("flydsl")
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))

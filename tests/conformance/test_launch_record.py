@@ -95,7 +95,7 @@ def test_compile_writes_each_calls_code_object(recorded, tmp_path):
 
 
 @pytest.mark.parametrize("measured", [False, True])
-def test_a_live_launch_is_served_from_the_bundle_and_compiles_nothing(recorded, tmp_path, measured):
+def test_a_live_launch_is_served_from_the_bundle_and_compiles_nothing(recorded, tmp_path, measured, cli):
     calls = shutil.copytree(recorded / "calls", tmp_path / "calls")
     if measured:  # on the target, so that the bundle holds winners in place of leaders
         lines = [*map(json.loads, (file := calls / "script-apply.calls").read_text().splitlines())]
@@ -104,6 +104,7 @@ def test_a_live_launch_is_served_from_the_bundle_and_compiles_nothing(recorded, 
         file.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
     built = command(recorded, "bundle", "-o", tmp_path / "bundle", calls=calls)
     assert built["binaries"] == (2 if measured else 2 * 2) + 1
+    assert cli("cache", "verify", tmp_path / "bundle", "--calls", recorded / "calls").code == 0
     settings = {"KERNELPICK_BUNDLE": "bundle", "KERNELPICK_CACHE_DIR": "ours", "TRITON_CACHE_DIR": "theirs"}
     env = {name: str(tmp_path / folder) for name, folder in settings.items()}
     worker = Worker(env | {"TRITON_INTERPRET": "0", "KERNELPICK_NO_COMPILE": "1"})

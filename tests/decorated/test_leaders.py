@@ -9,8 +9,11 @@ import triton
 import triton.language as tl
 
 import kernelpick as kp
+from kernelpick.decorated.lookup import FoundKernel
 from kernelpick.decorated.resolver import LEADERS
+from kernelpick.heuristics.pick.rules import PickOptions
 from kernelpick.jit.backend import CompileError, MissingBinaryError
+from kernelpick.jit.device import target_of
 from kernelpick.runtime import measuring
 
 BLOCKS, TAGS = [2**power for power in range(5, 15)], range(4)
@@ -83,6 +86,16 @@ def test_when_no_leader_fits_the_next_are_timed(scene):
         scene.launch(LARGE)
     scene.refuse(too_large, but=order[2 * LEADERS :])
     assert scene.launch(LARGE) in order[2 * LEADERS : 4 * LEADERS]
+
+
+def test_times_are_found_in_a_cache_that_was_chosen_after_a_ranking(scene, tmp_path, monkeypatch):
+    kernel, x = scene.kernel(), torch.zeros(8, device=scene.device)
+    kp.rank(kernel, grid, (x, LARGE))
+    monkeypatch.setenv("KERNELPICK_CACHE_DIR", str(tmp_path / "other"))
+    kernel[grid](x, LARGE)
+    runner = FoundKernel(scene.kernel()).runner
+    case = runner.case(runner.call((x, LARGE), {}, grid), target_of(None), PickOptions())
+    assert case.explain().source == "measured"
 
 
 def test_when_every_fork_is_lost_the_launch_compiles_its_own_pick(scene, monkeypatch):

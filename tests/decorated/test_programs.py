@@ -95,6 +95,11 @@ def test_a_python_without_kernelpick_carries_on(tmp_path):
     assert "cannot use kernelpick (No module named 'kernelpick')" in warning
 
 
+def test_with_nothing_to_tune_it_says_what_tunes_an_engine():
+    ran = kernelpick("tune", sys.executable, "-c", "pass")
+    assert (ran.code, "`kernelpick sweep`" in ran.out) == (0, True)
+
+
 def test_untouched_kernels_are_listed_once_and_json_is_alone():
     code = "from kernelpick.decorated.untouched import report_untouched as r; [r('a:k', 'odd') for _ in 'ab']"
     ran = kernelpick("tune", "--json", sys.executable, "-c", f"{code}; print('hello')")

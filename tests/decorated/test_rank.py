@@ -17,6 +17,7 @@ from kernelpick.heuristics.pick.rules import PickOptions
 from kernelpick.runtime.timings import Measured
 from kernelpick.tuning.corpus import CASES
 from kernelpick.variants.target import find_target
+from support import run_python
 
 MATMUL = CASES["matmul"]
 TILES = [
@@ -50,6 +51,27 @@ def test_the_tile_follows_the_shape(gemm, target):
     assert large[0].metadata["BLOCK_M"] * large[0].metadata["BLOCK_N"] >= 128 * 128
     assert (thin[0].metadata["BLOCK_M"] <= 64, thin[0].metadata["BLOCK_N"]) == (True, 32)
     assert set(large[0].metadata) == {"BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP_M", "num_warps", "num_stages"}
+
+
+def test_ranking_does_not_wait_for_the_imports_that_compile_and_measure():
+    loaded = run_python("-c", "import sys, kernelpick; kernelpick.rank; print(*sys.modules)").out.split()
+    assert "kernelpick.decorated.ranking" in loaded
+    unused = "jit.compiler jit.vote jit.fingerprint jit.triton_backend.dry_run jit.triton_backend.launch"
+    unused += " runtime.engine decorated.records heuristics.scorer"
+    assert not {"diskcache", *(f"kernelpick.{name}" for name in unused.split())} & {*loaded}
+
+
+def test_a_rule_that_admits_all_leaves_the_order_as_it_was(gemm):
+    keep_all = {"early_config_prune": lambda configs, *_, **__: configs}
+    pruned = triton.autotune(TILES, ["M", "N", "K"], keep_all)(MATMUL.kernel.fn)
+    for call in (matmul(8, 4096, 4096), matmul(4096, 512, 1000)):
+        assert kp.rank(gemm, *call, target="h100") == kp.rank(pruned, *call, target="h100")
+
+
+def test_a_constraint_on_the_problem_is_applied():
+    kernel = kp.template(key=["n"], enum={"BLOCK": [16, 64, 256]}, constraints=["BLOCK <= n"])(copy)
+    x = torch.empty(64, device="meta")
+    assert {each.metadata["BLOCK"] for each in kp.rank(kernel, (1,), (x, x, 64), target="h100")} == {16, 64}
 
 
 def test_what_cannot_fit_comes_last(gemm):
@@ -121,6 +143,13 @@ def test_a_grid_that_fails_is_not_ranked_in_silence():
     x = torch.empty(64, device="meta")
     with pytest.warns(kp.KernelpickWarning, match="may be arbitrary.*BLOK"):
         kp.rank(copies(copy, "n", "BLOCK"), lambda meta: (meta["BLOK"],), (x, x, 64), target="h100")
+
+
+def test_a_heuristic_that_fails_is_reported_without_a_grid_too():
+    inner = triton.heuristics({"n": lambda args: args["absent"]})(copy)
+    x = torch.empty(64, device="meta")
+    with pytest.warns(kp.KernelpickWarning, match="may be arbitrary.*absent"):
+        kp.rank(copies(inner, "n", "BLOCK"), None, (x, x), target="h100")
 
 
 @pytest.mark.parametrize("wrap", [tl.constexpr, np.int64])

@@ -19,7 +19,7 @@ TARGET = find_target("gfx942")
 
 def admits(engine, variant, built_for, problem):
     pack = next(pack for pack in engine.packs if variant.template in pack.templates)
-    pack, program = pack.way_for(built_for, context_of(TARGET)), lower(engine, variant, built_for, TARGET)
+    program = lower(engine, variant, built_for, TARGET)
     conditions = conditions_of(program, pack, pack.dispatch, Formulas(program, pack.dispatch))
     env = {**context_of(TARGET), **problem.env, **variant.env}
     return all(evaluate(each, env) is True for each in conditions.values())

@@ -7,6 +7,7 @@ from hip_stand_in import toy as flydsl_toy
 from hipdnn_ranker import Ranker
 
 import kernelpick as kp
+from kernelpick.exchange.hipdnn.heuristic import neighbours
 from kernelpick.heuristics.storage import features_hash
 from kernelpick.jit.code_object import amdgpu_metadata
 from kernelpick.runtime import registry
@@ -159,6 +160,40 @@ def test_the_heuristic_is_bound_as_hipdnn_asks_and_picks_as_the_model_does(cli, 
     for n, best in [(528, (32, "2")), (1552, (32, "2")), (5136, (128, "null")), (7184, (128, "null"))]:
         pick = kernels[ranker.scores({"problem.n": n, "device.cu_count": 304}, kernels).argmax()]
         assert (pick["block"], pick["hint"]) == best
+
+
+def test_the_engine_lists_the_layout_symbols_that_its_heuristic_reads(
+    cli, export, tmp_path, brief, monkeypatch
+):
+    monkeypatch.setattr("kernelpick.exchange.hipdnn.heuristic.TREES", 5)
+    changes = {"ukd": {"enum": {"block": [32, 128]}}}
+    rows = [
+        f"{n},{alignment},{block},{1 + ((block == 32) == bool(alignment))}"
+        for n in range(256, 4096, 256)
+        for alignment in ("", 4)
+        for block in (32, 128)
+    ]
+    (tmp_path / "t.csv").write_text("\n".join(["n,x.alignment,block,us", *rows]))
+    columns = ["--problem", "n,x.alignment", "--variant", "block", "--time", "us", "--target", "gfx942"]
+    toy = write_toy(tmp_path / "toy", **changes)
+    assert cli("fit", tmp_path / "t.csv", *columns, "--engine", toy, "--install").code == 0
+    (tmp_path / "p.csv").write_text("n,x.alignment\n1024,\n1024,4\n")
+    assert export("--problems", tmp_path / "p.csv", **changes).code == 0
+    ranker, kernels = Ranker(tmp_path / "out"), [each["metadata"] for each in read(tmp_path / "out", "ukd")]
+    for alignment, best in (None, 32), (4, 128):
+        names = {"problem.n": 1024, "problem.x.alignment": alignment, "device.cu_count": 304}
+        assert kernels[ranker.scores(names, kernels).argmax()]["block"] == best
+    assert list(read(tmp_path / "out", "ued")[0]["provenance"]["problem"]) == ["n", "x.alignment"]
+
+
+def test_other_sizes_of_a_problem_keep_its_layout():
+    layout = {"weight.order": (1, 0), "weight.alignment": 16}
+    problem = kp.engine("gemm")._spec.signature.problem(
+        {"m": 64, "n": 64, "k": 64, "dtype": "bf16", **layout}
+    )
+    others = [each.values for each in neighbours([problem])]
+    assert len({each["m"] for each in others}) > 10
+    assert all(layout.items() <= each.items() for each in others)
 
 
 def test_with_a_problem_given_a_broken_host_module_does_not_matter(export):

@@ -185,8 +185,6 @@ def test_evaluation_refuses_what_it_cannot_score(model):
 
 
 def test_a_fitting_worker_exits_without_its_parent():
-    code = (
-        "import time, kernelpick.heuristics.fitting.pool as pool; pool.exit_with_parent(-1); time.sleep(60)"
-    )
+    code = "import time, kernelpick.forks as forks; forks.exit_with_parent(-1); time.sleep(60)"
     ran = run_python("-c", code)
     assert (ran.code, ran.err) == (1, "")

@@ -65,7 +65,7 @@ def top_score(scorer, problem):
     return score
 
 
-def random_ranker(shapes=((13, 8), (20,), ())):
+def random_ranker(shapes=((13, 8), (70, 66), ())):
     rng = np.random.default_rng(0)
 
     def normal(*shape):
@@ -181,6 +181,20 @@ def test_each_operator_runs_in_c_with_the_value_of_evaluate(build_dir, name):
             Lit(0), differs, known(columns | {"kernel.wanted": wanted}), len(pairs), build_dir=build_dir
         )
         assert scorer.best({"problem.one": 1}) == -1
+        assert all(scorer._programs.values())
+
+
+@needs_compiler
+@pytest.mark.parametrize("same", [True, False, None, 1, 0, -0.0])
+def test_a_column_of_one_value_keeps_its_type(build_dir, same):
+    columns = {"kernel.same": [same] * 3, "kernel.flag": [True, False, None]}
+    own, flag, p = Ref("kernel.same"), Ref("kernel.flag"), Ref("problem.p")
+    test = op("<", op("/", 1, p), 1)  # null, false and true for these problems
+    chains = [op(name, flag, own, test) for name in ("and", "or")]
+    for expr in [*chains, op("==", own, test), op("==", own, p), op("==", op("+", op("if", test, own)), 1)]:
+        scorer = Scorer(expr, ALL, known(columns), 3, build_dir=build_dir)
+        for env in ({"problem.p": each} for each in (0, 1, 2)):
+            np.testing.assert_equal(scorer.scores(env), np.array(by_row(expr, env, columns), dtype=float))
         assert all(scorer._programs.values())
 
 

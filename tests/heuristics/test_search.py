@@ -335,3 +335,12 @@ def test_bad_requests_are_named():
         Vast(math.inf).search()
     with pytest.raises(InputError, match="loosen the template's constraints"):
         Empty(10).search()
+
+
+def test_favourites_are_compiled_first_in_every_class():
+    device = Device(400, classes=[0, 0, 1] * 10, binary_cost=8.0)
+    favourites = [{"tile": 16, "warps": 1, "order": order} for order in DOMAINS["order"]]  # all slow
+    search(device, device.measure, device, favourites=favourites)
+    assert all(outcome.variant in favourites for outcome in device.outcomes[: len(favourites)])
+    assert {(number, *each.values()) for number in (0, 1) for each in favourites} <= device.built
+    assert len(device.built) < len(device.listed())

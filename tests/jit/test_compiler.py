@@ -1,13 +1,14 @@
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
 import kernelpick as kp
 from kernelpick.heuristics.pick.selector import PickOptions
-from kernelpick.jit import triton_backend
-from kernelpick.jit.backend import CompileError, lower
+from kernelpick.jit.backend import CompileError, backend, lower
 from kernelpick.jit.code_object import amdgpu_metadata
-from kernelpick.jit.compiler import Compiler, cache_key
+from kernelpick.jit.compiler import Compiler, cache_key, pack_request
+from kernelpick.jit.worker import Worker
 from kernelpick.runtime.compiling import default_compiler
 from kernelpick.runtime.registry import shipped
 from kernelpick.variants.descriptors.build import load_engine
@@ -44,6 +45,13 @@ def test_gemm_compiles_for_every_arch(compiler, arch):
         metadata = amdgpu_metadata(binary.code)
         assert metadata["amdhsa.target"].endswith(arch)
         assert metadata["amdhsa.kernels"][0][".name"] == "gemm"
+
+
+def test_a_worker_compiles_without_importing_torch(tmp_path):
+    with closing(Worker({"TRITON_INTERPRET": "0"})) as worker:
+        request = pack_request(toy_request(write_toy(tmp_path), target=find_target("h100")))
+        assert worker.call("kernelpick.jit.compiler:compile_here", request, timeout=120)["code"]
+        assert worker.call("builtins:eval", "'torch' in __import__('sys').modules", timeout=60) is False
 
 
 def test_batch_size_and_split_count_need_no_new_binary():
@@ -154,9 +162,9 @@ def test_a_setting_changed_on_the_way_reaches_both_the_key_and_the_compiler(comp
     ],
 )
 def test_the_key_has_settings_that_tritons_own_lacks(monkeypatch, name, counts):
-    before = triton_backend.build()
+    before = backend("triton").build()
     monkeypatch.setenv(name, "1")
-    assert (triton_backend.build() != before) == counts
+    assert (backend("triton").build() != before) == counts
 
 
 def test_heuristics_see_a_tensors_alignment(tmp_path):

@@ -119,6 +119,24 @@ def test_an_access_is_as_wide_as_its_stride_and_mask_allow(n, step, vector, run)
 
 
 @triton.jit
+def rounded(x, out, n, OF: tl.constexpr, BLOCK: tl.constexpr):
+    strided(x, out, n // OF * OF, 1, BLOCK)
+
+
+@pytest.mark.parametrize(("n", "multiple", "vector"), [(1024, 1, 8), (1004, 1, 1), (1004, 4, 4)])
+def test_a_size_that_is_rounded_keeps_its_known_divisor(n, multiple, vector):
+    counts, _ = count(rounded, BLOCKS[:1], meta(n), meta(n), n, multiple)
+    assert counts.accesses[0].vector == vector
+
+
+def test_steps_of_a_sector_or_more_share_a_reading():
+    counter = LiveKernel(strided).counter(BLOCKS)
+    found = [counter((meta(64 * step), meta(64), 64, step), {}, (1,))[0] for step in (16, 32, 512, 8, 4, 8)]
+    assert [found.index(each) for each in found] == [0, 0, 0, 3, 4, 3]
+    assert [each.accesses[0].run for each in found] == [1, 1, 1, 2, 4, 2]
+
+
+@triton.jit
 def every_other(x, out, stride, ROWS: tl.constexpr):
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, 32)[None, :]
     tl.store(out + rows * stride + columns, tl.load(x + rows * stride + 2 * columns))
@@ -207,6 +225,28 @@ def test_a_grid_or_heuristic_that_takes_no_column_is_called_for_each_value():
 
     counts, sizes = count(counting_down, BLOCKS, meta(1024), 1024, grid=grid)
     assert (sizes.programs.tolist(), totals(counts, sizes)["store"]) == ([8, 4], [8 * 1024, 4 * 1024])
+
+
+@pytest.mark.parametrize(
+    ("rule", "most_calls"),
+    [
+        (lambda block, n: (min(n // block, 16), 3), 2),
+        (lambda block, n: (n // block,) if block < 100 else (2, max(n // block, 5), block), 3),
+        (lambda block, n: (n // block if n < 5000 else min(n // block, 100),), 2),
+        (lambda block, n: (triton.next_power_of_2(n // block),), 32),
+        (lambda block, n: (next(each for each in range(1, n) if each * block >= n),), 32),
+        (lambda block, n: (int(n / block),), 32),
+        (lambda block, n: (n // block,) if isinstance(block, int) else None, 32),
+    ],
+)
+def test_a_grid_that_branches_gives_each_config_its_own_size(rule, most_calls):
+    blocks, calls = range(16, 16 * 33, 16), []
+    counter = LiveKernel(rows_of).counter([{"BLOCK": each} for each in blocks])
+    for n in (4096, 8192, 1024):
+        calls.clear()
+        _, sizes = counter((meta(n), n, 512), {}, lambda meta, n=n: calls.append(0) or rule(meta["BLOCK"], n))
+        assert sizes.programs.tolist() == [np.prod(rule(each, n)) for each in blocks]
+    assert len(calls) <= most_calls
 
 
 @triton.jit

@@ -30,6 +30,8 @@ SHARED = [
 CUDA = [
     "attributes_descriptors_and_scratch",
     "plans_with_descriptors",
+    "a_call_is_described_as_in_python",
+    "many_new_shapes",
     "a_new_thread_gets_a_context",
     "defaults_and_edited_arguments",
     "what_only_tritons_run_sees",

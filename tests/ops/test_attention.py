@@ -4,10 +4,13 @@ import itertools
 import math
 from dataclasses import replace
 
+import gluon_stand_in
 import numpy as np
 import pytest
 import torch
+from attention_inputs import DTYPES, masks, normal
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -18,7 +21,6 @@ from kernelpick.packs.attention import host
 from kernelpick.runtime.compiling import load_program
 from kernelpick.tuning.harness.host import Expected, Host
 
-DTYPES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 PAGED = {"page_size": 16, "block_table": True, "seqlens_k": True}
 SPLIT = {"pack": "attention_3d", "splits": 2}
 
@@ -31,9 +33,12 @@ def engine():
 
 
 @pytest.fixture
-def hopper(device):
+def hopper(device, monkeypatch):
+    """With no GPU, Gluon kernels run in a stand-in."""
     if device_of(device).target.arch != "sm_90":
         pytest.skip("needs sm_90")
+    if device_of(device).interpreted:
+        gluon_stand_in.install(monkeypatch)
 
 
 @pytest.fixture(params=["2d", "3d", "prefill", "prefill_tma"])
@@ -59,10 +64,6 @@ def fma(monkeypatch):
 
     monkeypatch.setattr(InterpreterBuilder, "create_fmul", fmul)
     monkeypatch.setattr(InterpreterBuilder, "create_fsub", fsub)
-
-
-def normal(device, *shape, dtype=torch.float16):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(device, dtype)
 
 
 def by_definition(q, k, v, first_place, causal=True, window=None, sinks=None, scale=None):
@@ -214,17 +215,41 @@ def test_keys_after_the_last_causal_query_may_hold_nan(each_pack, device):
 
 @pytest.mark.parametrize("pack", ["attention_prefill", "attention_prefill_tma"])
 def test_persistent_programs_share_every_tile(engine, device, pack):
-    """On a device of four units, whose L2 holds the keys of two heads."""
+    """On a device of one unit, so that tiles go in pairs and then singly."""
     here = device_of(device)
     if "tma" in pack and here.target.arch != "sm_90":
         pytest.skip("needs sm_90")
-    target = replace(here.target, cu_count=4, l2_size=12 * 2 * 70 * 16)
+    target = replace(here.target, cu_count=1)
     sizes = {"batch": 1, "heads": 5, "kv_heads": 5, "seqlen_q": 70, "seqlen_k": 70, "head_size": 16}
     problem = engine._spec.signature.problem(sizes | {"dtype": "fp16", "causal": True})
     many = problem.values | {"batch": 4096}
     variant = engine.pick(**many, knobs={"pack": pack, "persistent": 2, "block_m": 64})
     program = lower(engine._spec, variant, problem, target)
-    assert program.steps[0].grid == (8, 1, 1)
+    assert program.steps[0].grid == (2, 1, 1)
+    check_program(engine, program, device)
+
+
+@pytest.mark.parametrize(
+    ("head_size", "block_m", "block_n", "ping_pong", "extra"),
+    [
+        (128, 128, 128, True, {"causal": True}),
+        (72, 128, 64, False, {"causal": True, "window": 70, "sinks": True}),
+        (96, 128, 128, True, {"seqlen_k": 77}),
+        (64, 192, 128, True, {"causal": True, "window": 20, "seqlen_k": 100}),  # later rows see nothing
+        (160, 128, 128, True, {"seqlen_k": 256, "scale": -0.1}),  # one stage of queries
+        (192, 128, 64, True, {"seqlen_q": 17, "seqlen_k": 1}),  # two
+    ],
+)
+def test_warp_specialised_programs_go_round_their_rings(
+    engine, device, hopper, head_size, block_m, block_n, ping_pong, extra
+):
+    """Two programs share all the tiles."""
+    sizes = {"batch": 3, "heads": 3, "kv_heads": 1, "seqlen_q": 260, "seqlen_k": 300, "head_size": head_size}
+    problem = engine._spec.signature.problem(sizes | {"dtype": "fp16"} | extra)
+    knobs = {"pack": "attention_prefill_hopper", "block_m": block_m, "block_n": block_n}
+    variant = engine.pick(**problem.values, knobs=knobs | {"ping_pong": ping_pong})
+    program = lower(engine._spec, variant, problem, replace(device_of(device).target, cu_count=2))
+    assert [step.grid for step in program.steps] == [(2, 1, 1)]
     check_program(engine, program, device)
 
 
@@ -232,10 +257,68 @@ def test_persistent_programs_share_every_tile(engine, device, pack):
 def test_a_head_in_two_parts(engine, device, hopper, head_size, rest):
     sizes = {"batch": 1, "heads": 2, "kv_heads": 1, "seqlen_q": 90, "seqlen_k": 77, "head_size": head_size}
     values = sizes | {"dtype": "fp16", "causal": True, "window": 50, "sinks": True}
-    variant = engine.pick(**values, knobs={"pack": "attention_prefill_split_head", "block_n": 32})
+    variant = engine.pick(**values, knobs={"pack": "attention_prefill_tma", "block_n": 32, "lag": rest == 32})
     program = lower(engine._spec, variant, engine._spec.signature.problem(values), device_of(device).target)
     assert f"[1, 1, 32, {rest}]" in program.steps[0].request.spec
     check_program(engine, program, device)
+
+
+def by_math(q, k, v, mask, causal=False, scale=None):
+    if causal:
+        seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
+        mask = mask & seen if mask.dtype == torch.bool else torch.where(seen, mask, -math.inf)
+    mask = mask.expand(*q.shape[:3], k.shape[2])
+    with sdpa_kernel(SDPBackend.MATH):
+        given = q.float(), k.float(), v.float(), mask if mask.dtype == torch.bool else mask.float()
+        return scaled_dot_product_attention(*given, scale=scale, enable_gqa=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "each_pack"),
+    [  # the interpreter is slow, so there the packs take turns
+        pytest.param(name, pack, marks=[] if (row - column) % 4 == 0 else pytest.mark.gpu)
+        for row, name in enumerate(masks("cpu", 1, 1))
+        for column, pack in enumerate(["prefill_tma", "2d", "prefill", "3d"])
+    ],
+    indirect=["each_pack"],
+)
+def test_masks_as_sdpa(each_pack, device, name):
+    q, (k, v) = normal(device, 2, 2, 17, 16), normal(device, 2, 2, 1, 150, 16)
+    mask, causal = masks(device, 17, 150)[name], name.endswith("keys")
+    scale = -0.3 if name == "scattered" else None
+    assert_close(
+        kp.ops.attention(q, k, v, causal, scale, attn_mask=mask), by_math(q, k, v, mask, causal, scale)
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_step_of_decoding_reads_only_the_used_part_of_a_static_cache(engine, device, dtype, additive):
+    engine.configure(knobs=SPLIT)
+    q, (k, v) = normal(device, 2, 2, 1, 16, dtype=dtype), normal(device, 2, 2, 1, 5000, 16, dtype=dtype)
+    keys = torch.arange(5000, device=device)
+    mask = (keys < 4200) & (keys >= keys[[4100, 4199]].view(2, 1, 1, 1))
+    mask = torch.where(mask, 0, torch.finfo(torch.float32).min) if additive else mask
+    exact = by_math(q, k, v, mask)
+    v[:, :, :3900] = v[:, :, 4200:] = math.nan
+    assert_close(kp.ops.attention(q, k, v, attn_mask=mask), exact)
+
+
+@pytest.mark.parametrize(
+    ("pack", "extra"),
+    [
+        ("2d", {"mask_dtype": "fp16", "mask_queries": 20, "seqlen_k": 24}),
+        ("3d", {"mask_queries": 20, "sinks": True}),
+        ("prefill", {"mask_dtype": "fp16", "mask_heads": 2, "seqlen_k": 24}),
+        ("prefill_tma", {"mask": False, "sinks": True}),
+    ],
+)
+def test_the_log_sum_exp_under_the_host_modules_masks(engine, device, hopper, pack, extra):
+    sizes = {"batch": 1, "heads": 2, "kv_heads": 1, "seqlen_q": 20, "seqlen_k": 19, "head_size": 40}
+    values = sizes | {"dtype": "fp16", "causal": True, "window": 9, "mask": True, "lse": True} | extra
+    problem = engine._spec.signature.problem(values)
+    variant = engine.pick(**values, knobs={"pack": f"attention_{pack}"})
+    check_program(engine, lower(engine._spec, variant, problem, device_of(device).target), device)
 
 
 def check_program(engine, program, device):
@@ -243,7 +326,8 @@ def check_program(engine, program, device):
     owner = Host(engine._spec)
     tensors = owner.tensors(program.problem, 0, device)
     expected = Expected.from_reference(owner, program.problem, tensors)
-    tensors["out"].fill_(math.nan)
+    for name in expected.values:
+        tensors[name].fill_(math.nan)
     workspace = torch.full((program.workspace_bytes,), 255, dtype=torch.uint8, device=device)
     load_program(engine._spec, program, device_of(device))(**tensors, workspace=workspace)
     assert expected.fault(tensors) == ""
@@ -369,7 +453,8 @@ def test_offsets_past_31_bits(engine, device, knobs):
 @pytest.mark.parametrize(("batch", "seqlen_q", "seqlen_k"), [(0, 20, 20), (1, 0, 5), (1, 1, 0), (1, 20, 0)])
 def test_empty_tensors(device, batch, seqlen_q, seqlen_k):
     q, k = normal(device, batch, 2, seqlen_q, 64), normal(device, batch, 1, seqlen_k, 64)
-    assert torch.equal(kp.ops.attention(q, k, k), torch.zeros_like(q))
+    for mask in (None, q.new_ones(1, 1, dtype=torch.bool)):
+        assert torch.equal(kp.ops.attention(q, k, k, attn_mask=mask), torch.zeros_like(q))
 
 
 def test_no_sequences(device):
@@ -419,7 +504,8 @@ def test_a_sweep_never_waits_for_a_plan_of_cudnn(engine, device, monkeypatch):
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_one_compiled_graph_serves_every_length(device, backend):
     def both(q, k, tensors, bound):
-        return kp.ops.attention(q, k, k, True) * 2, kp.ops.paged_attention(*tensors, max_seqlen_k=bound) * 2
+        dense = kp.ops.attention(q, k, k, True, sinks=q[0, :, 0, 0], attn_mask=k[0, 0, :, 0] > 0)
+        return dense * 2, kp.ops.paged_attention(*tensors, max_seqlen_k=bound) * 2
 
     torch.compiler.reset()
     counter = CompileCounterWithBackend(backend)
@@ -435,14 +521,17 @@ def test_dense_refusals(device):
     q, k = normal(device, 1, 4, 5, 64), normal(device, 1, 2, 5, 64)
     wide = normal(device, 1, 1, 1, 320)
     for arguments, options, words in [
-        ((q.clone().requires_grad_(), k, k), {}, "q needs a gradient"),
         ((q[:, :0], k, k), {}, "0 query heads"),
         ((q, k[:, :0], k[:, :0]), {}, "0 key heads"),
         ((q[:, :3], k, k), {}, "3 query heads and 2 key heads"),
         ((q[0], k, k), {}, r"q has shape \[4, 5, 64\]"),
         ((q, k, k[:, :, :4]), {}, r"v has shape \[1, 2, 4, 64\]; to suit k"),
         ((q, k[..., :32], k), {}, r"to suit q, it must be \[1, 2, 5, 64\]"),
-        ((q, k, k, q > 0), {"window": 4}, "there is no attn_mask"),
+        ((q, k, k, q > 0), {"window": 4}, "name a mask attn_mask="),
+        ((q, k, k), {"attn_mask": q[0, 0, :, :5].int()}, "attn_mask is torch.int32"),
+        ((q, k, k), {"attn_mask": k[..., :5] > 0}, r"\[1, 2, 5, 5\]; it must broadcast"),
+        ((q, k, k), {"attn_mask": [True]}, "attn_mask must be a tensor"),
+        ((q, k, k), {"attn_mask": q[..., :5].clone().requires_grad_()}, "attn_mask needs a gradient"),
         ((q, k, None), {}, "v must be a tensor"),
         ((q, k.float(), k), {}, "k is fp32"),
         ((q.float(), k.float(), k.float()), {}, "fp16, bf16"),

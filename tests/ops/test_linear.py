@@ -1,5 +1,7 @@
 """These run on the GPU where there is one, and otherwise in Triton's interpreter."""
 
+import itertools
+
 import pytest
 import torch
 from torch.nn import functional
@@ -46,7 +48,7 @@ VIEWS = {
 def test_strides(device, view, split_k):
     x, weight = VIEWS[view](normal(device, 24, 320)), VIEWS[view](normal(device, 48, 320))
     bias = normal(device, 96)[::2]
-    plan = kp.engine("gemm").plan(x, weight, bias, knobs={"split_k": split_k})
+    plan = kp.engine("gemm").plan(x, weight, bias, knobs={"pack": "gemm_tiled", "split_k": split_k})
     assert plan.workspace_bytes == (0 if split_k == 1 else 4 * 24 * 48 * 4)
     assert_correct(plan(x, weight, bias), x, weight, bias)
 
@@ -54,23 +56,24 @@ def test_strides(device, view, split_k):
 @pytest.mark.parametrize(("m", "n", "k", "split_k"), [(20, 34, 132, 2), (22, 36, 66, 1), (24, 33, 37, 1)])
 def test_sizes_that_allow_only_narrow_loads(device, m, n, k, split_k):
     x, weight, turn = normal(device, m, k), normal(device, n, k), VIEWS["transposed"]
-    cases = [
-        ("gemm_tiled", x, turn(weight)),
-        ("gemm_tiled", turn(x), weight),
-        ("gemm_tiled", turn(x), turn(weight)),
-    ]
-    for pack, *operands in cases + [("gemm_unaligned", x, weight)] * (k % 2 == 0):
-        plan = kp.engine("gemm").plan(*operands, knobs={"pack": pack, "split_k": split_k})
+    for operands in itertools.product([x, turn(x)], [weight, turn(weight)]):
+        plan = kp.engine("gemm").plan(*operands, knobs={"pack": "gemm_tiled", "split_k": split_k})
         assert_correct(plan(*operands), *operands)
 
 
-@pytest.mark.parametrize("k", [4096, 4099])
-@pytest.mark.parametrize("transposed", [["weight"], ["x", "weight"]])
-def test_the_shipped_model_gives_gradients_the_forward_pick(transposed, k):
-    """Tokens are k in a weight gradient, and their number does not bear on its alignment."""
-    gemm, sizes = kp.engine("gemm"), {"m": 4096, "n": 4096, "dtype": "bf16", "target": "h100"}
-    found = gemm.explain(**sizes, k=k, **{f"{name}.order": (1, 0) for name in transposed})
-    assert found.winner == gemm.pick(**sizes, k=4096 if "x" in transposed else k)
+@pytest.mark.parametrize(
+    ("transposed", "k", "template"),
+    [
+        ([], 4096, "persistent"),
+        (["weight"], 4096, "persistent"),
+        (["x", "weight"], 4099, "persistent"),  # k counts tokens, and no rows run along it
+        ([], 3420, "padded"),
+    ],
+)
+def test_the_shipped_model_takes_tma_for_large_problems_of_any_layout(transposed, k, template):
+    sizes = {"m": 8192, "n": 4096, "k": k, "dtype": "bf16", "target": "h100"}
+    found = kp.engine("gemm").explain(**sizes, **{f"{name}.order": (1, 0) for name in transposed})
+    assert found.winner.template.name in (template, "tma")
     assert "source has changed" not in (found.stale or "")
 
 

@@ -13,6 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import kernelpick as kp
+from kernelpick.ops._flops import count_flops
 from support import write_toy
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.* is deprecated")
@@ -144,6 +145,75 @@ def test_gradients_under_a_dispatch_mode(x):
     with FlopCounterMode(display=False):
         (before + kp.ops.linear(x, weight)).sum().backward()
     assert weight.grad.eq(32).all()
+
+
+def every_operation(device):
+    """Each one's call, and its flops."""
+
+    def ones(*shape, dtype=torch.float16):
+        return torch.ones(shape, dtype=dtype, device=device)
+
+    x, q, cache = ones(3, 2, 16).transpose(0, 1), ones(1, 5, 4, 16).transpose(1, 2), ones(2, 16, 2, 16)
+    k, paging, ops = ones(1, 2, 7, 16), [ones(3, 1, dtype=torch.int32), ones(3, dtype=torch.int32)], kp.ops
+    return {
+        "linear": (lambda: ops.linear(x, ones(8, 16)), 2 * 6 * 8 * 16),
+        "rms_norm": (lambda: ops.rms_norm(x, ones(16), residual=x)[1], 0),
+        "attention": (lambda: ops.attention(q, k, k), 4 * 4 * 5 * 7 * 16),
+        "paged_attention": (
+            lambda: ops.paged_attention(ones(3, 4, 16), cache, cache, *paging, max_seqlen_k=9),
+            4 * 3 * 4 * 9 * 16,
+        ),
+        "mla_decode": (
+            lambda: ops.mla_decode(ones(3, 4, 320), ones(2, 16, 320), *paging, max_seqlen_k=9),
+            2 * 3 * 4 * 9 * (320 + 256),
+        ),
+    }
+
+
+@pytest.mark.parametrize("name", every_operation("meta"))
+def test_an_operation_is_profiled_counted_and_takes_meta_tensors(name, device):
+    (call, flops), (on_meta, _) = every_operation(device)[name], every_operation("meta")[name]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as seen:
+        real, _ = call(), call()
+    events = [each for each in seen.events() if "kernelpick" in each.name]
+    assert [each.name for each in events] == [f"kernelpick::{name}"] * 2 and events[1].input_shapes[0]
+    meta = on_meta()
+    assert (meta.is_meta, meta.shape, meta.stride(), meta.dtype) == (
+        True,
+        real.shape,
+        real.stride(),
+        real.dtype,
+    )
+    with FlopCounterMode(display=False) as counter:
+        on_meta()
+    assert counter.get_total_flops() == flops
+
+
+def test_meta_tensors_are_checked_and_have_gradients():
+    x, weight = (
+        torch.ones(rows, 16, dtype=torch.float16, device="meta", requires_grad=True) for rows in (4, 8)
+    )
+
+    def step(linear, rms_norm):
+        return torch.autograd.grad(linear(rms_norm(x, weight[0]), weight).sum(), [x, weight])
+
+    assert [each.shape for each in step(kp.ops.linear, kp.ops.rms_norm)] == [x.shape, weight.shape]
+    with FlopCounterMode(display=False) as ours:
+        step(kp.ops.linear, kp.ops.rms_norm)
+    with FlopCounterMode(display=False) as theirs:
+        step(functional.linear, torch.mul)
+    assert ours.get_total_flops() == theirs.get_total_flops() > 0
+    with pytest.raises(kp.InputError, match="weight has shape"):
+        kp.ops.linear(x, weight[:, :8])
+
+
+def test_a_counter_learns_of_an_operator_that_is_defined_under_it():
+    with FlopCounterMode(display=False) as counter:
+        schema = "(Tensor x) -> Tensor"
+        late = torch.library.custom_op("kernelpick::late", torch.clone, mutates_args=(), schema=schema)
+        count_flops("late", lambda x: x[0])
+        late(torch.ones(3))
+    assert counter.get_total_flops() == 3
 
 
 def test_copies_of_a_module_share_its_engine_and_plan(gemm, x):

@@ -2,12 +2,16 @@
 
 import itertools
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 import kernelpick as kp
-from kernelpick.jit.backend import lower
+from kernelpick.heuristics.pick.full import BoundModel
+from kernelpick.heuristics.pick.selector import Selector
+from kernelpick.heuristics.storage import load_model
+from kernelpick.jit.backend import context_of, lower
 from kernelpick.packs.attention import host
 from kernelpick.tables.problems import read_problems
 from kernelpick.variants.target import find_target
@@ -156,6 +160,7 @@ def test_lengths_heads_and_masks_need_no_new_binary(untrained, problem):
 def test_batch_invariant_mode_holds_one_tile_for_every_call_of_a_layer(untrained, target):
     packed = PAGED | {"seqlen_q": 700, "packed": True, "cu_seqlens_q": True}
     calls = [{}, PREFILL, PAGED, PAGED | {"batch": 300, "seqlen_k": 100, "page_size": 64}, packed]
+    calls += [PREFILL | {"mask": True, "mask_queries": 2048, "lse": True}]
     picks = [untrained.pick(**DECODE | each, target=target, batch_invariant=True) for each in calls]
     held = {
         tuple(pick.metadata[name] for name in ("block_m", "block_n", "num_warps", "splits")) for pick in picks
@@ -163,8 +168,34 @@ def test_batch_invariant_mode_holds_one_tile_for_every_call_of_a_layer(untrained
     assert len(held) == 1
 
 
+@pytest.mark.parametrize("tensor", ["mask", "lse"])
+def test_a_pack_takes_an_optional_tensor_or_declines_the_call(untrained, tensor):
+    spec, target, values = untrained._spec, find_target("h100"), PREFILL | {"seqlen_q": 16, tensor: True}
+    takers = 0
+    for pack in spec.packs:
+        with suppress(kp.NoVariantError):
+            variant = untrained.pick(**values, target="h100", knobs={"pack": pack.name})
+            steps = lower(spec, variant, spec.signature.problem(values), target).steps
+            assert tensor in [
+                getattr(arg, "name", None) for step in steps if step.name != "survey" for arg in step.args
+            ]
+            takers += 1
+    assert takers >= 4
+
+
+@pytest.mark.parametrize("seqlen_q", [2048, 40000])  # inside the model's range, and outside
+@pytest.mark.parametrize(("triton", "in_gluon"), [((3, 6, 1), True), ((3, 7, 0), False)])
+def test_gluon_runs_unasked_only_with_the_triton_that_checked_it(triton, in_gluon, seqlen_q):
+    spec, target = kp.engine("attention")._spec, find_target("h100")
+    context = {**context_of(target), "compiler.triton": triton}
+    model = BoundModel(load_model(Path(host.__file__).with_name("models") / "sm_90"), spec, context)
+    problem = spec.signature.problem(PREFILL | {"seqlen_q": seqlen_q, "seqlen_k": seqlen_q})
+    picked = Selector(spec, target, context, [model], None).pick(problem)
+    assert any(source.gluon for source in picked.template.sources.values()) == in_gluon
+
+
 def test_sweeps_never_see_the_unseen_problems(untrained):
     files = sorted((Path(__file__).parents[2] / "benchmarks/data").glob("attention_*_unseen.csv"))
     unseen = [problem for file in files for problem in read_problems(file, untrained._spec.signature, {})]
-    assert len(unseen) == 158 and all(host.is_held_out(problem.values) for problem in unseen)
+    assert len(unseen) == 218 and all(host.is_held_out(problem.values) for problem in unseen)
     assert not any(map(host.is_held_out, itertools.islice(host.problems(0), 500)))

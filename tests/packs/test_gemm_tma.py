@@ -73,10 +73,10 @@ def operands(normal, m, n, k, transposed):
 @pytest.mark.parametrize(
     ("wanted", "m", "n", "k", "transposed"),
     [
-        (knobs("gemm_tma", 48, 64), 88, 72, 136, "x"),
+        (knobs("gemm_tma", 96, 64), 88, 72, 136, "x"),
         (knobs("gemm_tma", 64, 96), 24, 104, 72, "w"),
         (knobs("gemm_tma", 128, 192, 3), 16, 200, 200, "xw"),
-        (knobs("gemm_persistent", 144, 256), 152, 8, 72, "x"),
+        (knobs("gemm_persistent", 160, 256), 152, 8, 72, "x"),
         (knobs("gemm_persistent", 128, 160), 3, 168, 72, "w"),
     ],
 )
@@ -153,7 +153,7 @@ def test_a_short_last_wave_is_taken_in_pieces(normal, block_m, m, units, tail, t
         if each.metadata["tail"] and each.metadata["block_m"] == block_m
     ]
     program = lower(GEMM._spec, variant, problem, replace(device.target, cu_count=units))
-    steps = [(step.name.removeprefix("any_"), step.grid[0]) for step in program.steps]
+    steps = [(step.name, step.grid[0]) for step in program.steps]
     assert steps == [("persistent", units), (tail, units)]
     out = x.new_full((m, 328), torch.nan)
     load_program(GEMM._spec, program, device)(x, weight, bias, out)

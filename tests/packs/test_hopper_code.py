@@ -46,14 +46,14 @@ def test_matrix_instructions_overlap_each_other_and_the_loads(compiled, knobs, v
 
 
 @pytest.mark.parametrize(
-    ("pack", "values", "widths"),
+    ("values", "widths"),
     [
-        ("gemm_tiled", TRANSPOSED | {"n": 3420, "k": 999}, {".128", ".64"}),
-        ("gemm_unaligned", {"k": 1366}, {""}),
+        (TRANSPOSED | {"n": 3420, "k": 999}, {".128", ".64"}),
+        ({"k": 1366}, {""}),
     ],
 )
-def test_pointers_load_as_widely_as_the_rows_allow(compiled, pack, values, widths):
-    knobs = {"pack": pack, "block_m": 64, "block_n": 64, "block_k": 64, "split_k": 1}
+def test_pointers_load_as_widely_as_the_rows_allow(compiled, values, widths):
+    knobs = {"pack": "gemm_tiled", "block_m": 64, "block_n": 64, "block_k": 64, "split_k": 1}
     binary, code = next(compiled("gemm", GEMM | {"bias": False} | values, knobs))
     assert not binary.spills
     assert "LDG." not in code
@@ -69,6 +69,16 @@ def test_mla_loads_ahead_and_computes_each_score_once(compiled):
     steps = [each for each, _ in itertools.groupby(re.findall(r"UTMALDG|HGMMA", loop))]
     assert steps == ["UTMALDG", "HGMMA"]
     assert re.findall(r"64x\d+x16|gsb0, ", loop) == [*rotary, "gsb0, ", *latent, "gsb0, ", *values, "gsb0, "]
+
+
+def test_a_softmax_runs_while_the_last_steps_values_are_summed(compiled):
+    sizes = {"batch": 1, "heads": 8, "kv_heads": 8, "seqlen_q": 999, "seqlen_k": 999, "head_size": 80}
+    knobs = {"pack": "attention_prefill_hopper", "block_m": 128, "block_n": 64, "ping_pong": True}
+    binary, code = next(compiled("attention", sizes, knobs))
+    assert not binary.spills
+    # Two warp groups each have a loop of steps, and then the next tile's first. A thread has 32 weights.
+    between = re.findall(r"gsb0, 0x2(.*?)gsb0, 0x0", code, re.DOTALL)
+    assert [each.count("MUFU.EX2") >= 32 for each in between[::2]] == [True] * 2
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,7 @@ import kernelpick as kp
 from kernelpick.heuristics.pick.selector import PickOptions
 from kernelpick.jit.backend import Binary, context_of
 from kernelpick.jit.compiler import Compiler
-from kernelpick.jit.triton_backend.counting import dispatches
 from kernelpick.jit.triton_backend.counting.dispatches import DispatchCounter
-from kernelpick.jit.triton_backend.specialise import entry_of
 from kernelpick.runtime.resolver import Resolver
 from kernelpick.variants.target import find_target
 from support import KERNELS, launch, write_toy
@@ -67,18 +65,6 @@ def test_a_variant_pays_for_each_of_its_launches(tmp_path):
     again = launch(name="again", when="rounds > 4")
     folder = toy(tmp_path, KERNELS, udd={"launches": [launch(), again]})
     assert max(rounds(leaders(folder, n=2**22, options=PickOptions(knobs={"block": 1024}))[:4])) == 4
-
-
-@pytest.mark.parametrize(("order", "suffix"), [((0, 1), ""), ((1, 0), "_any")])
-def test_the_kernel_that_is_counted_is_the_one_that_the_layout_runs(order, suffix, monkeypatch):
-    gemm, read = kp.engine("gemm"), set()
-    monkeypatch.setattr(dispatches, "entry_of", lambda source: read.add(source.entry) or entry_of(source))
-    sizes = {"m": 4096, "n": 4096, "k": 4096, "dtype": "bf16", "x.order": order}
-    variant = gemm.pick(**sizes, target="h100", knobs={"pack": "gemm_persistent", "tail": False})
-    (launched,) = DispatchCounter(gemm._spec, context_of(H100), [variant])(
-        gemm._spec.signature.problem(sizes)
-    )
-    assert (read, launched.counts.unread) == ({f"gemm_persistent{suffix}", f"gemm_tail{suffix}"}, [])
 
 
 @pytest.mark.parametrize("fault", ["    try: pass\n    finally: pass\n", "raise OSError\n"])
@@ -144,5 +130,6 @@ def test_a_server_times_the_leaders_that_its_bundle_holds(tmp_path, cli, monkeyp
             )
         monkeypatch.setenv("KERNELPICK_BUNDLE", str(tmp_path / mode))
         found[mode] = leaders(folder, MI300X, for_bundle=False, n=4096)
-    assert found["measure"] == leaders(folder, MI300X, n=4096) != found["predict"]
     assert found["predict"][0] == kp.engine(folder).pick(n=4096, target="mi300x")
+    monkeypatch.delenv("KERNELPICK_BUNDLE")  # as `bundle` does
+    assert found["measure"] == leaders(folder, MI300X, n=4096) != found["predict"]

@@ -59,3 +59,19 @@ def test_the_old_place_serves_if_the_new_cannot_be_made(folders, tmp_path):
     carry_over.cache_clear()
     with pytest.warns(CacheWarning, match="cannot copy the measurements"):
         assert settings.data_dir() == folders[0]
+
+
+@pytest.mark.parametrize(
+    ("variable", "folder"),
+    [
+        ("KERNELPICK_CACHE_DIR", settings.cache_dir),
+        ("KERNELPICK_MODEL_DIR", settings.model_dir),
+        ("KERNELPICK_RECORD", settings.record_dir),
+        ("KERNELPICK_BUNDLE", lambda: settings.bundle_dirs()[0]),
+    ],
+)
+def test_a_tilde_is_read_as_a_shell_reads_it(folders, tmp_path, monkeypatch, variable, folder):
+    monkeypatch.chdir(tmp_path)
+    for text, name in {"~/mine": "mine", "~no-such-user/mine": "~no-such-user/mine"}.items():
+        monkeypatch.setenv(variable, text)
+        assert folder() == tmp_path / name

@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import kernelpick as kp
+from kernelpick.heuristics.scorer.scorer import Scorer
 from kernelpick.jit import plan as plans
 from kernelpick.jit.device import Device
+from kernelpick.jit.triton_backend import native
 from kernelpick.runtime import registry, shapes
 from kernelpick.runtime.winners import Table, problem_text, save_winners, winners_file
 from kernelpick.variants.target import find_target
@@ -55,9 +57,14 @@ class Recorder:
         return SimpleNamespace(bind=lambda grid: (run, [*grid, None], 3))
 
     def outcomes(self, engine, calls, most_traces):
-        """Each call's variant, problem, allocations and launches, or its error."""
+        """`run`, with no traces to start from."""
         self.patch.setattr(shapes, "MOST_TRACES", most_traces)
         engine._forget_plans()
+        engine._traces.library = native.library() if self.target == "h100" else None  # else in Python
+        return self.run(engine, calls)
+
+    def run(self, engine, calls):
+        """Each call's variant, problem, allocations and launches, or its error."""
         found, self.lowered = [], 0
         for call in calls:
             engine._plans.clear()
@@ -172,6 +179,17 @@ def attention(draw):
     return lambda: kp.ops.attention(q, k, v, causal, scale, window=window, sinks=sinks)
 
 
+def masked_attention(draw):
+    keys, heads = draw.length(), draw.choose("heads", 4, 1)
+    queries = draw.choose("queries", 77, 1, None) or keys
+    q, k = draw.tensor("q", 2, heads, queries, 64), draw.tensor("kv", 2, 1, keys, 64)
+    forms = [(2, 1, queries, keys), (keys,), (heads, queries, keys), (queries, 1)]
+    dtype = draw.choose("mask dtype", torch.bool, torch.float32)
+    mask = draw.tensor("mask", *forms[draw.choose("axes", 0, 1, 2, 3)], dtype=dtype)
+    q = q.detach().requires_grad_(draw.choose("lse", True, False))
+    return lambda: kp.ops.attention(q, k, k, attn_mask=mask)
+
+
 def paging(draw, batch, page_size):
     longest = 1 + draw.length()
     table = draw.tensor("table", batch, -(-longest // page_size), dtype=torch.int32)
@@ -210,6 +228,7 @@ WALKS = [
     ("rms_norm", rms_norm, "gfx942", {}),
     ("rms_norm_backward", rms_norm_backward, "h100", {}),
     ("attention", attention, "h100", {}),
+    ("attention", masked_attention, "h100", {}),
     ("attention", paged_attention, "h100", {}),
     ("mla_decode", mla_decode, "h100", {}),
 ]
@@ -220,8 +239,12 @@ def test_random_shapes_layouts_and_alignments(gpu, name, operation, target, opti
     if options is FLYDSL:
         pytest.importorskip("flydsl")
     gpu.target, draw = target, Draws(seed)
-    outcomes, traced = gpu.compare(gpu.shipped(name, **options), [operation(draw) for _ in range(count)])
-    assert traced > sum(type(each) is tuple for each in outcomes) / 5 > 0
+    engine, calls = gpu.shipped(name, **options), [operation(draw) for _ in range(count)]
+    outcomes, traced = gpu.compare(engine, calls)
+    assert traced > sum(type(each) is tuple for each in outcomes) / 6 > 0
+    for _ in range(2):  # a kind's first call may leave no trace
+        assert gpu.run(engine, calls) == outcomes
+    assert gpu.lowered == 0
 
 
 def doubling(engine, lengths):
@@ -259,7 +282,7 @@ def test_winners_pins_rejections_the_log_and_the_record_still_count(gpu, tmp_pat
 
     with caplog.at_level(logging.DEBUG, "kernelpick"):
         assert picks(range(1001, 1007)) == [usual] * 4 + [winner, usual]
-    assert gpu.lowered == 3
+    assert gpu.lowered == 2
     assert len(caplog.records) == len((tmp_path / "calls/test-scale.jsonl").read_text().splitlines()) == 6
     engine.configure(variant=pin)
     assert picks(range(1001, 1007)) == [pin] * 6
@@ -267,6 +290,39 @@ def test_winners_pins_rejections_the_log_and_the_record_still_count(gpu, tmp_pat
     assert picks(range(1001, 1004)) == [usual] * 3
     resolver._rejections.replace([SimpleNamespace(variant=usual.row)])
     assert usual not in picks(range(1006, 1010))
+
+
+def test_a_shortcut_gives_way_to_a_winner_the_log_and_the_record(gpu, tmp_path, monkeypatch, caplog):
+    engine = kp.engine(write_toy(tmp_path / "toy"))
+    usual = engine.pick(n=1005, target="h100")
+    winner = next(each for each in engine.variants() if each != usual)
+    engine = kp.engine(tmp_path / "toy")
+    resolver = engine._resolver(find_target("h100"))
+    file = winners_file(engine.name, "sm_90", resolver.sources[0], resolver.device or "")
+    save_winners(file, Table(problems={problem_text({"n": 1005}): winner.row}))
+    asked, ask = [], engine._plan_for_call
+    monkeypatch.setattr(engine, "_plan_for_call", lambda *args: asked.append(len(args[0][0])) or ask(*args))
+    calls = iter(doubling(engine, [*range(1001, 1008), 1009, 1010]))
+    for _ in range(6):
+        next(calls)()
+    with caplog.at_level(logging.DEBUG, "kernelpick"):
+        next(calls)()
+    next(calls)()
+    monkeypatch.setenv("KERNELPICK_RECORD", str(tmp_path / "calls"))
+    next(calls)()
+    assert [plan.variant for plan in engine._plans.values()] == [usual] * 4 + [winner] + [usual] * 4
+    assert asked == [1001, 1005, 1007, 1010]
+    assert len(caplog.records) == len((tmp_path / "calls/test-scale.jsonl").read_text().splitlines()) == 1
+
+
+def test_a_scorers_program_may_be_replaced_before_it_is_traced(gpu, monkeypatch):
+    """As when two threads make their first calls together, and each builds one."""
+    engine, x, made = gpu.shipped("rms_norm", batch_invariant=True), torch.empty(8, 64), []
+    build, load = Scorer._add_program, shapes.load_program
+    monkeypatch.setattr(Scorer, "_add_program", lambda *args: made.append(args) or build(*args))
+    monkeypatch.setattr(shapes, "load_program", lambda *args: (build(*made[-1]), load(*args))[1])
+    gpu.outcomes(engine, [lambda n=n: kp.ops.rms_norm(x[:n], x[0]) for n in (3, 5, 7)], 99)
+    assert [kind.untraceable for kind in engine._traces.kinds.values()] == [set()]
 
 
 def test_a_traced_shape_still_has_its_tensors_checked(gpu):
@@ -283,7 +339,7 @@ def test_a_traced_shape_still_has_its_tensors_checked(gpu):
     ]:
         with pytest.raises(kp.InputError, match=error):
             kp.ops.linear(x, weight)
-    assert (gpu.lowered, len(gpu.seen)) == (2, launches)
+    assert (gpu.lowered, len(gpu.seen)) == (1, launches)
 
 
 def test_traces_and_kinds_are_bounded(gpu, tmp_path, monkeypatch):

@@ -193,7 +193,7 @@ def test_on_amd_each_engine_is_checked_past_two_gibibytes(name, monkeypatch):
         return []
 
     spec = registry.engine(name)._spec
-    usual = Host(spec).problems(1, 0)
+    usual = Host(spec).problems(2, 0)  # an FP8 problem comes in each GPU's dtype
     for target, large in [("gfx942", True), ("h100", False)]:
         session = SimpleNamespace(target=find_target(target), time=time, rejecter=Mock(), _engine=spec)
         session.large_problems = partial(SweepSession.large_problems, session)
@@ -201,5 +201,7 @@ def test_on_amd_each_engine_is_checked_past_two_gibibytes(name, monkeypatch):
         timed.clear()
         bringup._check(spec, usual)
         past = {str(each) for each in timed if not all(layout.small for layout in each.layouts.values())}
-        assert past == {str(each) for each in Host(spec).large_problems() if large}
-        assert (bool(past), usual[0] in timed) == (large, True)
+        assert past == {
+            str(each) for each in Host(spec).large_problems() if large and "fp8e4nv" not in str(each)
+        }
+        assert (bool(past), any(each in timed for each in usual)) == (large, True)

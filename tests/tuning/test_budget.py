@@ -1,7 +1,7 @@
 import pytest
 
+from kernelpick.tuning.sweep.options import read_seconds
 from kernelpick.tuning.sweep.scheduler import Clock
-from kernelpick.tuning.sweep.workflow import read_seconds
 from kernelpick.variants.errors import InputError
 
 

@@ -1,7 +1,12 @@
 import pytest
 import torch
+from gluon_toy import write_gluon_toy
 
+from kernelpick.jit.backend import context_of, lower
+from kernelpick.jit.device import current_device
+from kernelpick.tuning.harness.device_worker import Job, Row
 from kernelpick.tuning.harness.host import Expected, Host, Vote, poison
+from kernelpick.tuning.harness.trial import Trial
 from kernelpick.variants.descriptors.build import load_engine
 from support import HOST, write_toy
 
@@ -26,6 +31,30 @@ def test_correct_is_twice_the_baselines_error(tmp_path):
 
 def test_a_broken_baseline_excuses_nothing(tmp_path):
     assert "is off by" in fault(expected_with_baseline(tmp_path, 't["x"] * torch.nan'), 0.1)
+
+
+@pytest.mark.parametrize("timed", [True, False])
+def test_a_baseline_may_serve_only_for_its_error(tmp_path, timed):
+    host = f"{HOST}\nbaseline = reference\nTIME_BASELINE = {timed}"
+    engine = load_engine(write_toy(tmp_path, host=host))
+    trial = Trial(Job(engine.address, 0, {"n": 8}, [], [], 1, 20, 1, False))
+    trial._new_inputs(0)
+    trial._time_baseline(1)
+    assert (trial.baseline is not None) == timed
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
+def test_a_variant_that_cannot_be_loaded_is_not_rejected(tmp_path):
+    engine = load_engine(write_gluon_toy(tmp_path))
+    problem, target = engine.signature.problem({"n": 512}), current_device().target
+    variants = {each.template.name: each for each in engine.expand(context_of(target))}
+    rows = [
+        Row(each.row, each.id, lower(engine, each, problem, target).steps, 0, True)
+        for each in (variants["toy"], variants["scale"])
+    ]
+    trial = Trial(Job(engine.address, 0, problem.values, rows, [], 1, 20, 1))
+    trial.run([False, False])
+    assert [each.status for each in trial.readings] == ["ok", "compile_error"]
 
 
 @pytest.mark.parametrize(("tail", "wrong"), [([7.0, 8.0], True), ([0.0, 0.0], False)])

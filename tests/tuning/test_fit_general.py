@@ -16,7 +16,8 @@ from kernelpick.runtime.models import find_general, general_path
 from kernelpick.tuning.corpus import CASES, fitting, timings
 from kernelpick.tuning.corpus.examples import examples_of
 from kernelpick.tuning.sweep import calibration
-from kernelpick.tuning.sweep.folder import SweepOptions
+from kernelpick.tuning.sweep.archive import write_archive
+from kernelpick.tuning.sweep.options import SweepOptions
 from kernelpick.variants.errors import KernelpickWarning
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -100,6 +101,17 @@ def test_a_file_is_written_and_not_replaced_by_a_model_that_cannot_be_scored(wri
     again = cli("fit", file, "-o", out)
     assert (again.code, "it takes 11 kernels" in again.err) == (1, True)
     assert out.read_bytes() == out.with_suffix(".json.refused").read_bytes()
+
+
+def test_force_replaces_a_damaged_model_from_a_zip_too(write, cli, tmp_path):
+    sent, place = tmp_path / "sent.zip", tmp_path / "out" / "general" / "sm_90.json"
+    report = {"device": "H100", "calibration": {"timings": str(write("a", 8).parent)}}
+    write_archive(sent, report, [], str)
+    place.parent.mkdir(parents=True)
+    place.write_text("{")
+    assert (cli("fit", sent, "-o", tmp_path / "out").code, place.read_text()) == (1, "{")
+    assert cli("fit", sent, "-o", tmp_path / "out", "--force").code == 0
+    assert load_general(place).origin["kernels"] == "8"
 
 
 def test_bad_input(write, cli, tmp_path):

@@ -11,15 +11,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kernelpick as kp
+from kernelpick.heuristics.fitting.evaluation import evaluate_model
 from kernelpick.heuristics.fitting.features import derive_features
 from kernelpick.heuristics.fitting.timings import Timings
-from kernelpick.heuristics.pick.rules import PickOptions
+from kernelpick.heuristics.model import Model, Ranker
 from kernelpick.tuning.dataset import read_sweeps
 from kernelpick.tuning.harness.host import Host, checksums
 from kernelpick.variants.descriptors.build import load_engine
+from kernelpick.variants.expr import Lit, Ref, op
 from kernelpick.variants.problem import Layout
 from kernelpick.variants.target import find_target
-from support import KERNELS, id_of, launch, toy_descriptors, write_toy
+from support import KERNELS, id_of, toy_descriptors, write_toy
 
 GEMM = kp.engine("gemm")
 SIZES = {"m": 24, "n": 8, "k": 16, "dtype": "fp16"}
@@ -104,55 +106,38 @@ def test_layouts_are_features_but_not_sizes():
     assert found == [{"problem.x.order"}, {"problem.x.alignment"}]
 
 
-def add_instead(folder, **changes):
-    """Gives the toy engine another kernel for a misaligned x, in a new pack's folder."""
+def test_a_model_that_reads_layouts_is_evaluated_on_timings_that_name_none():
+    problem, variant = np.divmod(np.arange(8), 2)
+    frames = (
+        pd.DataFrame({"n": [8, 16, 32, 64]}),
+        pd.DataFrame({"block": [16, 32]}),
+        pd.DataFrame(index=range(2)),
+    )
+    # The second variant is the faster, but for a transposed x.
+    features = (op("!=", op("present", Ref("problem.x.order")), op("==", Ref("kernel.block"), 32)),)
+    zero, one = np.zeros(1, np.float32), np.ones(1, np.float32)
+    ranker = Ranker(features, zero, one, zero, one, (((one[None], zero),),))
+    model = Model(
+        target=find_target("h100"),
+        ranker=ranker,
+        shortlist=({"block": 16}, {"block": 32}),
+        facts={},
+        rejected=(),
+        in_range=Lit(True),
+    )
+    found = evaluate_model(model, Timings(*frames, problem, variant, 2.0 - variant))
+    assert found.pickers["model"].summary().worst == 1
+
+
+def add_pack(folder):
+    """Gives the toy engine another kernel, in a new pack's folder."""
     (folder / "more").mkdir()
     (folder / "more" / "kernels.py").write_text(KERNELS.replace("from . ", "from .. "))
-    source = {"kind": "triton", "source": "more/kernels.py", "entry": "scale"}
-    toy = toy_descriptors()
-    instead = {
-        "when": "present(x.alignment)",
-        "dispatch": id_of("other"),
-        "matchers": [],
-        "sources": {"other": source},
-    }
-    ukd = toy["ukd"] | {"id": id_of("more"), "kernel_source": source | {"source": "kernels.py"}}
-    files = {
-        "toy.kdp.json": toy["kdp"] | {"instead": instead | changes},
-        "more/toy.udd.json": toy["udd"] | {"id": id_of("other"), "launches": [launch(name="other")]},
-        "more/toy.kdp.json": toy["kdp"]
-        | {"id": id_of("pack"), "name": "more", "runs": "when_named", "kernelDescriptors": [ukd]},
-    }
-    for name, body in files.items():
-        (folder / name).write_text(json.dumps(body))
+    source, toy = {"kind": "triton", "source": "kernels.py", "entry": "scale"}, toy_descriptors()
+    ukd = toy["ukd"] | {"id": id_of("more"), "kernel_source": source}
+    pack = {"id": id_of("pack"), "name": "more", "runs": "when_named", "kernelDescriptors": [ukd]}
+    (folder / "more" / "toy.kdp.json").write_text(json.dumps(toy["kdp"] | pack))
     return folder
-
-
-def launches(engine, x):
-    resolver, problem, options = engine._case(
-        engine._problem((x,), {})[0], find_target("h100"), PickOptions()
-    )
-    return [step.name for step in resolver.lower(resolver.pick(problem, options), problem).steps]
-
-
-def test_instead_has_its_own_matchers_and_launches(tmp_path, cli, device):
-    folder = add_instead(write_toy(tmp_path / "toy"))
-    assert cli("validate", folder).code == 0
-    engine, x = kp.engine(folder), torch.arange(21.0, device=device)
-    with pytest.raises(kp.NoVariantError, match="no larger than n"):
-        engine(x)
-    assert torch.equal(engine(x[1:]), 2 * x[1:])
-    assert [launches(engine, each) for each in (x[1:], x.repeat(2))] == [["other"], ["main"]]
-
-
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [({"sources": {}}, "instead.sources: must name the launches"), ({"when": "x.oder"}, "instead.when")],
-)
-def test_a_faulty_instead_is_reported(tmp_path, cli, changes, words):
-    ran = cli("validate", add_instead(write_toy(tmp_path / "toy"), **changes))
-    assert ran.code
-    assert words in ran.out + ran.err
 
 
 def test_recorded_layouts_are_swept_and_earlier_sweeps_still_count(tmp_path, cli, device, monkeypatch):
@@ -168,7 +153,7 @@ def test_recorded_layouts_are_swept_and_earlier_sweeps_still_count(tmp_path, cli
         return [engine.explain(each).source for each in (plain, misaligned)]
 
     sweep(tmp_path / "plain.csv", first)
-    folder = add_instead(shutil.copytree(folder, tmp_path / "later"))
+    folder = add_pack(shutil.copytree(folder, tmp_path / "later"))
     assert sources() == ["swept", "prior"]
 
     monkeypatch.setenv("KERNELPICK_RECORD", str(tmp_path))
@@ -180,15 +165,3 @@ def test_recorded_layouts_are_swept_and_earlier_sweeps_still_count(tmp_path, cli
     assert "kernels in more" in merged.origin
     problems = [(each["n"], each["x.alignment"]) for each in merged.timings.records("problem")]
     assert problems == [(128, None), (128, 4), (64, None)]
-
-
-def test_a_bundle_from_before_an_instead_still_serves(tmp_path, cli, monkeypatch):
-    folder, problem = write_toy(tmp_path / "toy"), "n=128,x.alignment=4"
-    assert cli("bundle", folder, "-p", problem, "--target", "h100", "-o", tmp_path / "bundle").code == 0
-    folder = add_instead(shutil.copytree(folder, tmp_path / "later"))
-    monkeypatch.setenv("KERNELPICK_BUNDLE", str(tmp_path / "bundle"))
-    monkeypatch.setenv("KERNELPICK_NO_COMPILE", "1")
-    engine, x = kp.Engine(load_engine(folder)), torch.empty(129)[1:]
-    assert launches(engine, x) == ["main"]
-    monkeypatch.delenv("KERNELPICK_NO_COMPILE")
-    assert launches(kp.Engine(load_engine(folder)), x) == ["other"]

@@ -5,7 +5,7 @@ import pytest
 import kernelpick as kp
 from kernelpick.heuristics.search.protocol import Outcome
 from kernelpick.runtime.rejections import Check, rejected_variants, store
-from kernelpick.tuning.sweep.folder import SweepOptions
+from kernelpick.tuning.sweep.options import SweepOptions
 from kernelpick.tuning.sweep.rejecting import Rejecter
 from kernelpick.tuning.sweep.workflow import sweep_engine
 from kernelpick.variants.descriptors.build import load_engine

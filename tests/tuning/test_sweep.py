@@ -272,3 +272,11 @@ def test_dask_local_starts_its_own_cluster(tmp_path):
         "-m", "kernelpick", "sweep", write_toy(tmp_path / "engine"), "-o", tmp_path / "run", *options
     )
     assert ran.json["statuses"] == {"ok": 14}
+
+
+@interpreted
+def test_a_sweep_that_no_variant_applies_to_names_the_rule(tmp_path, cli):
+    (table := tmp_path / "sizes.csv").write_text("m,n,k,scales,dtype\n4,32,128,row,fp8e4b8\n")
+    ran = cli("sweep", "scaled_gemm", "--problems", table, "--budget", "all", "-o", tmp_path / "out")
+    assert ran.code == 1
+    assert "the dtype is e4m3fnuz on gfx942" in ran.err

@@ -44,8 +44,10 @@ def kernel(decorators="@triton.jit", extra="", after=""):
 
 
 def test_the_shipped_engines_pass_by_name_and_by_folder(cli):
-    engines = cli("validate", *shipped(), "--json").json["engines"]
-    assert [each["name"] for each in engines] == [f"kernelpick:{name}" for name in shipped()]
+    report = cli("validate", *shipped(), "--json").json
+    engines, functions = report["engines"], [each["name"] for each in report["functions"]]
+    described = [f"kernelpick:{name}" for name in shipped() if name not in functions]
+    assert [each["name"] for each in engines] == described
     assert all(each["runnable"] and each["variants"] for each in engines)
     assert cli("validate", shipped()["gemm"].parent, "--json").json["engines"] == engines
 

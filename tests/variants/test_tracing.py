@@ -1,6 +1,8 @@
 """A path gives what the traced code would, or nothing."""
 
+import operator
 import random
+import sys
 from contextlib import closing
 
 import pytest
@@ -14,19 +16,28 @@ LITERALS = (0, 1, -1, 2, 16, -7, 0.5, 2.0, 2**53, 2**53 + 1, True, None, "text")
 COMMON = ("+", "-", "*", "*", "//", "%", "ceil_div", "min", "max", "<", "==", "if")
 
 
-def learn(paths, function, sizes):
-    with closing(Trace(sizes, range(len(sizes)))) as trace:
+@pytest.fixture(params=["c", "python"])
+def library(request):
+    if request.param == "c":
+        from kernelpick.jit.triton_backend import native
+
+        return native.library() or pytest.skip("needs a C compiler")
+    return None
+
+
+def learn(library, paths, function, sizes):
+    with closing(Trace(sizes, library=library)) as trace:
         trace.add(paths, "root", [function(*trace.sizes)])
 
 
-def followed(function, calls):
+def followed(library, function, calls):
     """How many of the calls a path served. Each that none serves is traced."""
     paths, served = {}, 0
     for sizes in calls:
         if found := follow(paths, "root", sizes):
             served += 1
         else:
-            learn(paths, function, sizes)
+            learn(library, paths, function, sizes)
         assert repr((found or follow(paths, "root", sizes))[0]) == repr([function(*sizes)]), sizes
     return served
 
@@ -39,11 +50,13 @@ def expression(rng, depth):
     return op(name, *(expression(rng, depth - 1) for _ in range(count)))
 
 
-def test_random_expressions_give_the_same_values_and_types(count=300):
+def test_random_expressions_give_the_same_values_and_types(library, count=300):
     rng, served = random.Random(0), 0
     for _ in range(count):
         expr, calls = expression(rng, 3), [rng.choices(SIZES, k=3) for _ in range(30)]
-        served += followed(lambda a, b, c, expr=expr: evaluate(expr, {"a": a, "b": b, "c": c}), calls)
+        served += followed(
+            library, lambda a, b, c, expr=expr: evaluate(expr, {"a": a, "b": b, "c": c}), calls
+        )
     assert served > 20 * count
 
 
@@ -56,21 +69,51 @@ def test_random_expressions_give_the_same_values_and_types(count=300):
         lambda a, b: {"bits": decide(int.bit_length, a), "sum": a + b},
     ],
 )
-def test_pythons_own_operations(function):
-    assert followed(function, [(a, b) for a in range(19) for b in (0, 1, 2, 16, 17)] * 2) >= 95
+def test_pythons_own_operations(library, function):
+    assert followed(library, function, [(a, b) for a in range(19) for b in (0, 1, 2, 16, 17)] * 2) >= 95
 
 
-def test_sizes_that_were_not_traced_have_no_path():
+def test_integers_beyond_64_bits(library):
+    def function(a, b):
+        big, least = a * b * a * -b, a * b * -(2**3)
+        return (
+            big,
+            big // (a + 1),
+            big % (b + 1),
+            big < least,
+            least,
+            least - 1 + 1,
+            least // 3,
+            -least,
+            big + big,
+        )
+
+    sizes = (1, 7, 2**15, 55_109, 2**30, 2**31 - 1)
+    assert followed(library, function, [(a, b) for a in sizes for b in sizes]) > 30
+
+
+def test_sizes_that_cannot_be_traced_have_no_path(library):
     paths = {}
-    with closing(Trace([4, 5], {0})) as trace:
-        trace.add(paths, "root", trace.sizes[0] * trace.sizes[1])
-    assert follow(paths, "root", [7, 5])[0] == 35
-    assert [follow(paths, "root", sizes) for sizes in ([7, 6], [-1, 5], [2**31, 5])] == [None] * 3
+    learn(library, paths, operator.mul, [4, 5])
+    assert follow(paths, "root", [7, 6])[0] == [42]
+    assert [follow(paths, "root", sizes) for sizes in ([7], [-1, 5], [2**31, 5], [5, 2**70])] == [None] * 4
 
 
-def test_a_number_that_escapes_in_a_closure_raises():
+def test_following_a_path_leaks_nothing(library):
+    paths, held = {}, object()
+    learn(library, paths, lambda a, b: {"held": held, "parts": [(a * 1000, held), a < 9, int(b)]}, [4, 5])
+    counts = []
+    for _ in range(3):
+        for sizes in [(4, 5), (10, 5), (4, 600), (4,)] * 500:
+            follow(paths, "root", sizes)
+        counts.append((sys.getrefcount(held), sys.getallocatedblocks()))
+    assert counts[2][0] == counts[1][0]
+    assert counts[2][1] < counts[1][1] + 100
+
+
+def test_a_number_that_escapes_in_a_closure_raises(library):
     paths = {}
-    learn(paths, lambda size: lambda: int(size), [4])
+    learn(library, paths, lambda size: lambda: int(size), [4])
     (escaped,), _ = follow(paths, "root", [5])
     with pytest.raises(RuntimeError, match="after its trace has ended"):
         escaped()

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 from uuid import UUID
 
 from kernelpick.variants.catalog import ExprMatcher
@@ -16,18 +15,17 @@ from kernelpick.variants.descriptors.parts import (
     build_template,
     check_names,
     devices,
-    read_sources,
 )
 from kernelpick.variants.descriptors.schema import Kdp, Kmd, Udd, Ued, Ukd, Umd
 from kernelpick.variants.descriptors.schema_base import check
 from kernelpick.variants.descriptors.scope import CONTEXT, Scope
 from kernelpick.variants.dispatch import ExprDispatch, OpaqueDispatch
-from kernelpick.variants.engine import EngineSpec, Instead, Pack
+from kernelpick.variants.engine import EngineSpec, Pack
 from kernelpick.variants.errors import InputError, listing, suggest
 from kernelpick.variants.expr import Lit, Ref, op
 from kernelpick.variants.fields import Field
 from kernelpick.variants.problem import Signature
-from kernelpick.variants.template import TEMPLATE, Source, Template
+from kernelpick.variants.template import TEMPLATE, Template
 
 _OWN_FILES = ("model.json", "shortlist.json", "ranker.npz")
 UNWIRED = (
@@ -154,14 +152,13 @@ class EngineBuilder:
         dispatch, launches = self._dispatch(
             self.folder.get(Udd, kdp.dispatch, place / "dispatch"), scope, needs
         )
-        instead, more_sources = self._instead(kdp, launches, place / "instead", scope, needs)
         arch, pack_runs = devices(kdp.arch, place / "arch"), not needs
         templates, runnable = [], []
         for ukd, here in self._kernels(kdp, place):
             named = ukd.descriptor.sources
             if named and launches and named.keys() != set(launches):
                 (ukd.place / "sources").report(f"must name the dispatch's launches: {', '.join(launches)}")
-            template = build_template(self.folder, ukd, fields, arch, more_sources)
+            template = build_template(self.folder, ukd, fields, arch)
             own_needs = [source.needs for source in template.sources.values() if source.needs]
             needs += own_needs
             if self._is_new(template, here, runs := pack_runs and not own_needs):
@@ -171,9 +168,8 @@ class EngineBuilder:
             self._part_needs += needs
             rule = op("in", Ref(f"kernel.{TEMPLATE}"), tuple(runnable)) if runnable else Lit(False)
             matchers.insert(0, ExprMatcher(f"only hipDNN can run {listing(dict.fromkeys(needs))}", rule))
-            instead = instead and instead._replace(matchers=(matchers[0], *instead.matchers))
         precedence = self._scope.read(kdp.precedence, place / "precedence")
-        return Pack(kdp.name, tuple(templates), tuple(matchers), dispatch, kdp.runs, precedence, instead)
+        return Pack(kdp.name, tuple(templates), tuple(matchers), dispatch, kdp.runs, precedence)
 
     def _matchers(
         self, ids: Sequence[UUID], place: Place, scope: Scope, needs: list[str]
@@ -188,25 +184,6 @@ class EngineBuilder:
             elif umd:
                 matchers.append(_matcher(umd, self._scope if umd.descriptor.scope == "graph" else scope))
         return matchers
-
-    def _instead(
-        self, kdp: Kdp, own_launches: Sequence[str], place: Place, scope: Scope, needs: list[str]
-    ) -> tuple[Instead | None, dict[str | None, Source]]:
-        """A pack's other dispatch, and the sources of the launches that only it has."""
-        if (entry := kdp.instead) is None:
-            return None, {}
-        matchers = self._matchers(entry.matchers, place, scope, needs)
-        found = self.folder.get(Udd, entry.dispatch, place / "dispatch")
-        dispatch, launches = self._dispatch(found, scope, needs)
-        added = [name for name in launches if name not in own_launches]
-        if launches and own_launches and entry.sources.keys() != set(added):
-            (place / "sources").report(
-                f"must name the launches that the pack's own dispatch lacks: {', '.join(added) or 'none'}"
-            )
-        sources: dict[str | None, tuple[Any, Place]]
-        sources = {name: (each, place / "sources" / name) for name, each in entry.sources.items()}
-        when = op("==", op("value_or_default", self._scope.read(entry.when, place / "when"), False), True)
-        return Instead(when, tuple(matchers), dispatch), read_sources(self.folder, kdp, sources)
 
     def _dispatch(
         self, found: Found[Udd] | None, scope: Scope, needs: list[str]

@@ -19,7 +19,7 @@ from kernelpick.variants.descriptors.schema import (
     Ued,
     Ukd,
 )
-from kernelpick.variants.descriptors.schema_base import Descriptor, check
+from kernelpick.variants.descriptors.schema_base import check
 from kernelpick.variants.descriptors.scope import CONTEXT, Scope
 from kernelpick.variants.dispatch import ExprDispatch, LaunchFormula, TensorDescriptorFormula, Work
 from kernelpick.variants.dtypes import DTYPES, dtype_name
@@ -109,11 +109,7 @@ def build_tensor(entry: TensorEntry | IntermediateEntry, scope: Scope, place: Pl
 
 
 def build_template(
-    folder: Folder,
-    found: Found[Ukd],
-    fields: Mapping[str, Field],
-    pack_arch: tuple[str, ...] = (),
-    pack_sources: Mapping[str | None, Source] | None = None,
+    folder: Folder, found: Found[Ukd], fields: Mapping[str, Field], pack_arch: tuple[str, ...] = ()
 ) -> Template:
     ukd, place = found.descriptor, found.place
 
@@ -123,7 +119,7 @@ def build_template(
     arch = devices(ukd.arch, place / "arch") or pack_arch
     if pack_arch and not set(arch) <= set(pack_arch):
         report("arch", f"must lie within its pack's: {', '.join(pack_arch)}")
-    sources = {**build_sources(folder, ukd, place), **(pack_sources or {})}
+    sources = build_sources(folder, ukd, place)
     blocks, expands = resolve_space(fields, ukd.metadata, ukd.enum, ukd.grid_variants, ukd.fields, report)
     constraints = _constraint_scope(*fields).read_each(ukd.constraints, place / "constraints")
     template = Template(ukd.id, ukd.name, fields, blocks, sources, expands, constraints, ukd.priority, arch)
@@ -142,20 +138,14 @@ def build_sources(folder: Folder, ukd: Ukd, place: Place) -> dict[str | None, So
     if ukd.sources:
         ukd.require_minor(1, place / "sources")
         entries = {name: (each, place / "sources" / name) for name, each in ukd.sources.items()}
-    return read_sources(folder, ukd, entries)
-
-
-def read_sources(
-    folder: Folder, owner: Descriptor, entries: Mapping[str | None, tuple[Any, Place]]
-) -> dict[str | None, Source]:
     sources = {}
     for name, (entry, here) in entries.items():
-        if source := _source(folder, owner, entry, here):
+        if source := _source(folder, ukd, entry, here):
             sources[name], folder.places[source] = source, here
     return sources
 
 
-def _source(folder: Folder, owner: Descriptor, data: dict[str, Any], place: Place) -> Source | None:
+def _source(folder: Folder, ukd: Ukd, data: dict[str, Any], place: Place) -> Source | None:
     kind = data.get("kind")
     if kind in COMPILED_KINDS or not isinstance(kind, str):
         entry = check(KernelSource, data, place)
@@ -173,7 +163,7 @@ def _source(folder: Folder, owner: Descriptor, data: dict[str, Any], place: Plac
         return None
     theirs = SOURCES[kind]
     if data.get("identity"):
-        owner.require_minor(2, place / "identity")
+        ukd.require_minor(2, place / "identity")
     file, symbol = data[theirs.file_key], data[theirs.entry_key]
     needs = f"{theirs.what} {file} ({symbol})"
     place.report(needs, "needs_hipdnn")

@@ -126,15 +126,6 @@ class Ukd(Descriptor):
     arch: Archs = Field(default_factory=lambda: [])
 
 
-class InsteadEntry(Part):
-    """Another dispatch and other matchers, for the problems where `when` is true."""
-
-    when: Formula
-    dispatch: Id
-    matchers: list[Id]
-    sources: dict[Name, AnySource] = {}  # of the launches that the pack's kernels do not name
-
-
 class Kdp(Descriptor):
     """A pack descriptor: kernels that share matchers and a dispatch."""
 
@@ -147,7 +138,6 @@ class Kdp(Descriptor):
     slot: Text | None = None
     runs: Runs = "always"
     precedence: Formula = 0
-    instead: InsteadEntry | None = None
     kernelDescriptors: Annotated[list[Annotated[Any, later("Id", "Ukd")]], Field(min_length=1)]
 
 

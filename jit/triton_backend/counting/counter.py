@@ -38,7 +38,6 @@ class _Reading(NamedTuple):
 
     kinds: Hashable  # of the arguments
     assumed: Tape
-    expected: list[Any]
     counts: Counts
     sizes: Tape  # the programs, each block's runs, and each access's fill
     tensors: Mapping[str | None, bool]  # by name, whether it is an operand of a product
@@ -88,7 +87,7 @@ class WorkCounter:
         )
         kinds = (*inputs.kinds, *((name, np.asarray(inputs.arguments[name]).tolist()) for name in options))
         for reading in self._readings:
-            if reading.kinds == kinds and all(map(_same, reading.assumed(inputs), reading.expected)):
+            if reading.kinds == kinds and reading.assumed.holds(inputs):
                 return reading
         reading = self._read(inputs, kinds)
         self._readings = [reading, *self._readings[: MOST_READINGS - 1]]
@@ -112,7 +111,7 @@ class WorkCounter:
         lists = (tally.blocks, tally.arithmetic, tally.accesses, tally.dots, tally.reductions, tally.shuffles)
         counts = Counts(options, language.compiles, *lists, tally.live, [*graph.unread])
         assumed, sizes = Tape([*graph.assumed]), Tape([programs, *tally.runs, *tally.fills])
-        return _Reading(kinds, assumed, [*graph.assumed.values()], counts, sizes, tally.tensors)
+        return _Reading(kinds, assumed, counts, sizes, tally.tensors)
 
     def _option(self, given: Any, default: int) -> Array:
         values = np.array(given, dtype=float)  # None becomes NaN
@@ -194,10 +193,6 @@ class _Arguments:
         if isinstance(value, float | bool) and not param.is_constexpr:
             return scalar(tl.int1, base=int(value)) if isinstance(value, bool) else scalar(tl.float32)
         return value.value if isinstance(value, tl.constexpr) else value
-
-
-def _same(a: Any, b: Any) -> bool:
-    return a is b or bool(np.array_equal(a, b) if isinstance(b, np.ndarray) else a == b)
 
 
 def _element_type(dtype: Any) -> Any:

@@ -31,31 +31,24 @@ class DispatchCounter:
 
     def __init__(self, engine: EngineSpec, context: Env, variants: Sequence[Variant]) -> None:
         catalog, rows = Catalog.of(engine.templates, variants), defaultdict[Any, list[int]](list)
-        self._packs, self._context = engine.packs, context
-        for pack in (way for each in engine.packs for way in each.ways):
+        for pack in engine.packs:
             if not isinstance(dispatch := pack.dispatch, ExprDispatch):
                 continue
             for template in pack.templates:
                 own = np.flatnonzero(catalog.template_rows == engine.templates.index(template))
                 for place, formula in enumerate(dispatch.launches):
                     source = template.sources.get(formula.name) or template.sources[None]
-                    rows[pack, place, source].extend(own)
+                    rows[dispatch, place, source].extend(own)
         self._launches = [
-            (
-                pack,
-                _Launch(
-                    pack.dispatch, pack.dispatch.launches[place], source, context, catalog, np.array(own)
-                ),
-            )
-            for (pack, place, source), own in rows.items()
+            _Launch(dispatch, dispatch.launches[place], source, context, catalog, np.array(own))
+            for (dispatch, place, source), own in rows.items()
             if own and source.language == "triton"
         ]
 
     def __call__(self, problem: Problem) -> list[Launched]:
         """Raises UnreadableError. A launch will word any fault of the variant that it takes."""
         try:
-            ways = {pack.way_for(problem, self._context) for pack in self._packs}
-            return [each for pack, launch in self._launches if pack in ways for each in launch.count(problem)]
+            return [each for launch in self._launches for each in launch.count(problem)]
         except (InputError, TypeError, ValueError) as error:
             raise UnreadableError(f"the launches: {error}") from error
 

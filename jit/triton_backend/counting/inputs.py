@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from kernelpick.jit.triton_backend.arguments import Reads
 from kernelpick.jit.triton_backend.counting.language import MISSING
 from kernelpick.jit.triton_backend.counting.walk import column
-from kernelpick.jit.triton_backend.user_kernels import heuristics_of
+from kernelpick.jit.triton_backend.user_kernels import Reads, heuristics_of
 
 LIKELY_SIZE, LIKELY_GRID = 4096, (16, 16, 16)  # of a launch that is not given whole
+MOST_BRANCHES = 8
 LEAST_EXTENT = 4  # that a loaded integer is taken to be
 
 
@@ -93,6 +95,7 @@ class Configs:
         self._same = {name: each[0] for name, each in fields.items() if each.count(each[0]) == len(each)}
         self._varying = {name: _array(each) for name, each in fields.items() if name not in self._same}
         self._one_by_one: dict[Any, list[str]] = {}  # what each function that takes no arrays reads
+        self._branching: set[Any] = set()  # the grids that take no plain arrays
         self._distinct = cache(lambda *read: _distinct(self._varying, read))
 
     def __len__(self) -> int:
@@ -115,10 +118,7 @@ class Configs:
             else:
                 same[name] = value
         inputs = Inputs(same | self.columns | derived, grid is not None)
-        axes: Any
-        axes, places = self._evaluate(grid, same, varying) if callable(grid) else (grid or LIKELY_GRID, None)
-        if places is not None:
-            axes = np.array([(*each, 1, 1)[:3] for each in axes]).T.take(places, axis=1)
+        axes = self._grid(grid, same, varying) if callable(grid) else grid or LIKELY_GRID
         for axis, size in enumerate((*axes, 1, 1)[:3]):
             inputs["grid", axis] = size.astype(float) if isinstance(size, np.ndarray) else int(size)
         blocks = self._descriptor_blocks(same, grid) if self._hooks else {}
@@ -127,14 +127,28 @@ class Configs:
                 inputs.add(name, inputs.arguments.get(name, MISSING), blocks.get(name))
         return inputs
 
+    def _grid(self, grid: Callable[[Any], Any], same: Mapping[str, Any], varying: Mapping[str, Any]) -> Any:
+        """One that branches on a field, as `min` does, is called once for each way through it."""
+        if (code := _code_of(grid)) not in self._branching:
+            with suppress(Exception):
+                return (*grid({**same, **varying}),)
+            self._branching.add(code)
+        if code not in self._one_by_one:
+            with suppress(Exception):
+                return _by_branches(grid, same, varying, len(self))
+            self._one_by_one[code] = []
+        axes, places = self._evaluate(grid, same, varying)
+        if places is None:
+            return axes
+        return np.array([(*each, 1, 1)[:3] for each in axes]).T.take(places, axis=1)
+
     def _evaluate(
         self, function: Callable[[Any], Any], same: Mapping[str, Any], varying: Mapping[str, Any]
     ) -> tuple[Any, Any]:
         """Most take whole columns, and give one result. Another is called once for each set of the values
         that it reads, and gives a list of results, with each config's place in it.
         """
-        code = getattr(function, "__code__", type(function))
-        if code not in self._one_by_one:
+        if (code := _code_of(function)) not in self._one_by_one:
             try:
                 if (result := function({**same, **varying})) is not None:
                     return result, None
@@ -169,6 +183,36 @@ class Configs:
         read = [name for name in self._constexprs if name in seen]
         self._blocks = read, repr([names, *map(same.get, read)]), blocks
         return blocks
+
+
+class _Lanes(np.ndarray[Any, Any]):
+    """A column that can be tested, as a warp's lanes are: the configs that differ from the first drop out."""
+
+    active: ClassVar[ContextVar[Any]] = ContextVar("active")
+
+    def __bool__(self) -> bool:
+        active, truths = self.active.get(), np.array(self, dtype=bool)
+        taken = bool(truths[active.argmax()])
+        active &= truths == taken
+        return taken
+
+
+def _by_branches(
+    grid: Callable[[Any], Any], same: Mapping[str, Any], varying: Mapping[str, Any], rows: int
+) -> Any:
+    lanes = {name: each.view(_Lanes) for name, each in varying.items()}
+    axes, left = np.ones((3, rows)), np.ones(rows, dtype=bool)
+    for _ in range(MOST_BRANCHES):
+        _Lanes.active.set(active := left.copy())
+        for axis, size in zip(axes, grid({**same, **lanes}), strict=False):
+            np.copyto(axis, size, where=active)
+        if not (left := left & ~active).any():
+            return axes
+    raise ValueError("too many ways through the grid")
+
+
+def _code_of(function: Callable[[Any], Any]) -> Any:
+    return getattr(function, "__code__", type(function))
 
 
 def _distinct(columns: Mapping[str, Any], names: Sequence[str]) -> tuple[Any, Any]:

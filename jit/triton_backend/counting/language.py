@@ -459,7 +459,9 @@ class Language:
         )
         fastest, vector, distinct = len(shape) - 1, 1.0, 1.0
         run: Any = 1.0
-        steps = [self._near(axis.step) for axis in axes]
+        # With no rows that could follow one another, all steps of a sector or more are alike.
+        far = FAR if any(is_exactly(axis.step, 1) for axis in axes) else SECTOR / result.itemsize
+        steps = [self._near(axis.step, far) for axis in axes]
         for place, (size, axis) in enumerate(zip(shape, axes, strict=True)):
             if is_exactly(axis.step, 0):
                 distinct = distinct / self._near(graph.least(axis.run, size), np.max(size))

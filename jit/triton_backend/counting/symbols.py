@@ -194,14 +194,31 @@ class Tape:
         self._steps: list[tuple[int, Callable[..., Any], Callable[[list[Any]], Any]]] = []
         self._places: dict[int, int] = {}
         self._results = [*map(self._place, results)]
+        self._known = {place: now(each) for place, each in zip(self._results, results, strict=True)}
 
     def __call__(self, inputs: Mapping[Any, Any]) -> list[Any]:
-        values = self._start.copy()
-        for place, name in self._inputs:
-            values[place] = inputs[name]
+        values = self._given(inputs)
         for place, function, args in self._steps:
             values[place] = function(*args(values))
         return [values[place] for place in self._results]
+
+    def holds(self, inputs: Mapping[Any, Any]) -> bool:
+        """Whether the numbers are as they were at the walk. It stops at the first that is not."""
+        values, known = self._given(inputs), self._known
+        for place, _ in self._inputs:
+            if place in known and not _same(values[place], known[place]):
+                return False
+        for place, function, args in self._steps:
+            value = values[place] = function(*args(values))
+            if place in known and value is not known[place] and not _same(value, known[place]):
+                return False
+        return True
+
+    def _given(self, inputs: Mapping[Any, Any]) -> list[Any]:
+        values = self._start.copy()
+        for place, name in self._inputs:
+            values[place] = inputs[name]
+        return values
 
     def _place(self, number: Number) -> int:
         if id(number) not in self._places:
@@ -215,6 +232,10 @@ class Tape:
             elif type(number) is Symbol:
                 self._inputs.append((place, number.args[0]))
         return self._places[id(number)]
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or bool(np.array_equal(a, b) if isinstance(b, np.ndarray) else a == b)
 
 
 def _as_floats(function: Callable[..., Any]) -> Callable[..., Any]:

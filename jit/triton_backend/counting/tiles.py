@@ -187,6 +187,8 @@ class Graph(Formulas):
             one, other = (a, b) if is_exactly(a.base, 1) else (b, a)
             if one.operation == "constant":
                 return other
+        if name == "floordiv" and b.operation == "constant" and is_exactly(b.base, 1) and a.is_index:
+            return a
         result = self._same[name, a, b] = self.elementwise([a, b])
         if name in COMPARISONS:
             result.dtype = tl.int1

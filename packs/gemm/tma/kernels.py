@@ -4,6 +4,9 @@ A tile is `left @ right.T`. The matrix instruction takes 64 rows of `left`, but 
 so SWAP puts the weight on the left, for a tile with an awkward number of rows of x. The right edge may be the
 sum of two powers of two, such as 192, to bring the tiles closer to a whole number of waves. The smaller part
 is the `rest`, which has a descriptor and an accumulator of its own, or else is None.
+
+LEFT_T and RIGHT_T say that an operand is transposed: its descriptor has k as its first axis. Its blocks stay
+as they arrive in shared memory, since the matrix instruction reads 16-bit operands in either order.
 """
 
 import triton
@@ -46,9 +49,23 @@ def _beyond(
 
 
 @triton.jit
-def _zeros(left: tl.tensor_descriptor, right: tl.tensor_descriptor) -> tl.tensor:
-    HEIGHT: tl.constexpr = left.block_shape[0]
-    WIDTH: tl.constexpr = 1 if right is None else right.block_shape[0]
+def _load(
+    operand: tl.tensor_descriptor, row: tl.tensor, step: tl.tensor, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    """Some rows of x or weight, by one block of k."""
+    if TRANSPOSED:
+        block = operand.load([step * operand.block_shape[0], row]).T
+    else:
+        block = operand.load([row, step * operand.block_shape[1]])
+    return block
+
+
+@triton.jit
+def _zeros(
+    left: tl.tensor_descriptor, right: tl.tensor_descriptor, LEFT_T: tl.constexpr, RIGHT_T: tl.constexpr
+) -> tl.tensor:
+    HEIGHT: tl.constexpr = left.block_shape[1 if LEFT_T else 0]
+    WIDTH: tl.constexpr = 1 if right is None else right.block_shape[1 if RIGHT_T else 0]
     return tl.zeros((HEIGHT, WIDTH), tl.float32)
 
 
@@ -63,16 +80,17 @@ def _step(
     column: tl.tensor,
     step: tl.tensor,
     SWAP: tl.constexpr,
+    LEFT_T: tl.constexpr,
+    RIGHT_T: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Adds one block of k to the sums for `right` and for its rest."""
     if SWAP:
         row, column = column, row
-    depth = step * left.block_shape[1]
-    shared, wide = left.load([row, depth]), right.load([column, depth])
+    shared, wide = _load(left, row, step, LEFT_T), _load(right, column, step, RIGHT_T)
     if rest is None:
         total = tl.dot(shared, wide.T, total)
     else:
-        narrow = rest.load([column + total.shape[1], depth])
+        narrow = _load(rest, column + total.shape[1], step, RIGHT_T)
         total, extra = tl.dot(shared, wide.T, total), tl.dot(shared, narrow.T, extra)
     return total, extra
 
@@ -127,6 +145,8 @@ def gemm_tma(
     BLOCK_N: tl.constexpr,
     SWAP: tl.constexpr,
     SPLIT: tl.constexpr,
+    LEFT_T: tl.constexpr,
+    RIGHT_T: tl.constexpr,
 ) -> None:
     """A program for each tile. With SPLIT, a second axis shares out the steps, and `out` is [split, m, n]."""
     row, column = _corner(tl.program_id(0), m, n, BLOCK_M, BLOCK_N)
@@ -142,10 +162,12 @@ def gemm_tma(
         left, right, rest = weight, x, x_rest
     else:
         left, right, rest = x, weight, weight_rest
-    total, extra = _zeros(left, right), _zeros(left, rest)
+    total, extra = _zeros(left, right, LEFT_T, RIGHT_T), _zeros(left, rest, LEFT_T, RIGHT_T)
     tl.assume(steps > 0)  # or else ptxas waits after every matrix instruction
     for step in range(steps):
-        total, extra = _step(total, extra, left, right, rest, row, column, first + step, SWAP)
+        total, extra = _step(
+            total, extra, left, right, rest, row, column, first + step, SWAP, LEFT_T, RIGHT_T
+        )
     _store(_finished(total, bias, bias_stride, column, n, SWAP), out, out_stride, row, column, m, n)
     if rest is not None:
         row, column = _beyond(total, row, column, SWAP)
@@ -217,6 +239,8 @@ def gemm_persistent(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     SWAP: tl.constexpr,
+    LEFT_T: tl.constexpr,
+    RIGHT_T: tl.constexpr,
 ) -> None:
     """A program takes the steps of all its tiles in one loop, so the loads run on while a tile is stored."""
     if _compiled():
@@ -225,7 +249,7 @@ def gemm_persistent(
         left, right, rest = weight, x, x_rest
     else:
         left, right, rest = x, weight, weight_rest
-    total, extra = _zeros(left, right), _zeros(left, rest)
+    total, extra = _zeros(left, right, LEFT_T, RIGHT_T), _zeros(left, rest, LEFT_T, RIGHT_T)
     # The loads are some steps ahead of the stores, so each side keeps its own place.
     loading, storing, programs = tl.program_id(0), tl.program_id(0), tl.num_programs(0)
     step, load_row, load_column, row, column = 0, 0, 0, 0, 0
@@ -235,18 +259,20 @@ def gemm_persistent(
         if step == 0:
             load_row, load_column = _corner(loading, m, n, BLOCK_M, BLOCK_N)
             loading += programs
-        total, extra = _step(total, extra, left, right, rest, load_row, load_column, step, SWAP)
+        total, extra = _step(
+            total, extra, left, right, rest, load_row, load_column, step, SWAP, LEFT_T, RIGHT_T
+        )
         step += 1
         if step == steps:
             row, column = _corner(storing, m, n, BLOCK_M, BLOCK_N)
             storing += programs
             _send(total, out, bias, bias_stride, row, column, n, SWAP)
-            total = _zeros(left, right)
+            total = _zeros(left, right, LEFT_T, RIGHT_T)
         # The same test in other words. Merged into one branch, the two make ptxas wait at every instruction.
         if rest is not None and step >= steps:
             row, column = _beyond(total, row, column, SWAP)
             _send(extra, out_rest, bias, bias_stride, row, column, n, SWAP)
-            extra = _zeros(left, rest)
+            extra = _zeros(left, rest, LEFT_T, RIGHT_T)
         step = tl.where(step == steps, 0, step)
 
 
@@ -264,19 +290,21 @@ def gemm_tail(
     out_stride: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    LEFT_T: tl.constexpr,
+    RIGHT_T: tl.constexpr,
 ) -> None:
     """The tiles from `first`, too few for a wave, in pieces. A piece starts as soon as an SM is free."""
-    HEIGHT: tl.constexpr = x.block_shape[0]
-    WIDTH: tl.constexpr = weight.block_shape[0]
+    HEIGHT: tl.constexpr = x.block_shape[1 if LEFT_T else 0]
+    WIDTH: tl.constexpr = weight.block_shape[1 if RIGHT_T else 0]
     DOWN: tl.constexpr = BLOCK_M // HEIGHT
     PIECES: tl.constexpr = DOWN * (BLOCK_N // WIDTH)
     piece = tl.program_id(0) % PIECES
     row, column = _corner(first + tl.program_id(0) // PIECES, m, n, BLOCK_M, BLOCK_N)
     row, column = row + piece % DOWN * HEIGHT, column + piece // DOWN * WIDTH
-    total = _zeros(x, weight)
+    total = _zeros(x, weight, LEFT_T, RIGHT_T)
     tl.assume(steps > 0)
     for step in range(steps):
-        total, _ = _step(total, total, x, weight, None, row, column, step, False)
+        total, _ = _step(total, total, x, weight, None, row, column, step, False, LEFT_T, RIGHT_T)
     _store(_finished(total, bias, bias_stride, column, n, False), out, out_stride, row, column, m, n)
     if _compiled():
         gdc_wait()  # the next launch may wait for this one alone, so it must end after the other tiles

@@ -11,9 +11,8 @@ from typing import Any
 from kernelpick import __version__, settings
 from kernelpick.cache.bundle import write_bundle
 from kernelpick.cache.files import current
-from kernelpick.heuristics.pick.rules import backends_of
 from kernelpick.heuristics.scorer import library
-from kernelpick.jit.backend import CompileError, Request, compiler_versions
+from kernelpick.jit.backend import CompileError, MissingBinaryError, Request, compiler_versions
 from kernelpick.jit.compiler import Compiler, cache_key, provenance
 from kernelpick.runtime import stores
 from kernelpick.runtime.models import find_general
@@ -46,6 +45,11 @@ class RequiredBinaries:
             if not requests.isdisjoint(self.failed):
                 self._needs[place] = case, self._resolve(case)
 
+    def require(self, request: Request) -> None:
+        """Raises if a server will not be able to load this binary."""
+        if request in self.failed:
+            raise CompileError(self.failed[request])
+
     def describe(self, engines: list[dict[str, Any]], contents: dict[str, bytes]) -> None:
         """Add the manifest's entry, which `stores.bundled` reads, and the model and winner files."""
         if self._resolvers:
@@ -67,7 +71,7 @@ class RequiredBinaries:
         models = {f"{home}.{number}": current(path) for number, path in enumerate(paths)}
         tables = dict.fromkeys(table.encode() for each in resolvers for table in each.winners.tables)
         winners = {f"{home}.winners.{number}.json": text.encode() for number, text in enumerate(tables)}
-        kinds = sorted({kind for pack in spec.packs for kind in backends_of(pack)})
+        kinds = sorted({source.kind for each in spec.templates for source in each.sources.values()})
         part: dict[str, Any] = {
             "name": spec.name,
             "id": str(spec.id),
@@ -77,7 +81,6 @@ class RequiredBinaries:
             "models": [*models],
             "winners": [*winners],
             "rejected": [dict(row) for row in resolvers[0].rejected_rows],
-            "instead": [pack.name for pack in spec.packs if pack.instead],
         }
         files = {f"{name}/{file.name}": file for name, path in models.items() for file in path.iterdir()}
         if (code and "triton" in kinds) or (settings.mode() == "measure" and resolvers[0].counts_leaders):
@@ -96,8 +99,8 @@ class RequiredBinaries:
             self.requests.update(dict.fromkeys(needed))
             if resolver not in self._inner:
                 self.variants[variant] = None
-            for request in self.failed.keys() & needed:
-                raise CompileError(self.failed[request])
+            for request in needed:
+                self.require(request)
             usable.update(needed)
             for inner in resolver.inner_cases(variant, problem):
                 self._inner[inner.resolver] = None
@@ -106,8 +109,9 @@ class RequiredBinaries:
 
         try:
             decision = resolver.resolve(problem, options)
+            excused = [CompileError, MissingBinaryError] if resolver.measures_a_miss else [CompileError]
             for variant in decision.to_time() if decision.to_time else decision.timed:
-                with suppress(CompileError):
+                with suppress(*excused):
                     add(variant)
             resolver.first_that_works(problem, decision, add)
         except NoVariantError as error:

@@ -55,7 +55,9 @@ def gather(
     if names:
         opened = [registry.engine(name) for name in names if name not in references]
     else:
-        opened = [_recorded_engine(name) for name in recorded if name not in kernels]
+        opened = [
+            recorded_engine(each, "as ENGINE") for name, each in recorded.items() if name not in kernels
+        ]
     has_kernels = references if names else kernels
     parts = list(_kernel_parts(references, kernels, targets, modes)) if has_kernels else []
     engines = {each.name: each for each in opened}
@@ -86,14 +88,21 @@ def _calls_of(
 
     signature = engine._spec.signature
     spans = read_ranges(",".join(own("--vary", sources.vary)), signature)
-    calls = [Call(*recorded_problem(line, signature)) for line in lines]
+    recorded = [Call(*recorded_problem(line, signature)) for line in lines]
+    calls = list(recorded)
     for file in own("--problems", sources.tables):
         calls += calls_of_table(file, signature, spans)
     if spans and not calls:
         raise InputError(
             f"--vary changes the calls of --problems and --calls, and {engine.name} has none; use -p"
         )
-    calls = varied(calls, spans) if spans else calls
+    if spans:  # the program still makes the calls that it was seen to make
+        outside = [
+            each
+            for each in recorded
+            if any(each.problem.values.get(k) not in own for k, own in spans.items())
+        ]
+        calls = [*varied(calls, spans), *outside]
     for text in own("-p", sources.ranges):
         try:
             calls += [Call(signature.problem(point)) for point in _points(read_ranges(text, signature))]
@@ -107,10 +116,10 @@ def _calls_of(
 def _with_large_pools(calls: Sequence[Call], signature: Signature) -> Iterator[Call]:
     """The calls again, with each pool past 2 GiB, where a kernel may need another binary.
 
-    A pool, such as a KV cache, is an input whose first dimension is a symbol with no bearing on speed or on
-    the result's shape. A server makes it as large as its free memory allows.
+    A pool, such as a KV cache, is a required input whose first dimension is a symbol with no bearing on speed
+    or on the result's shape. A server makes it as large as its free memory allows.
     """
-    tensors = signature.tensors.values()
+    tensors = [each for each in signature.tensors.values() if each.written or not each.optional]
     in_results = {name for each in tensors if each.written for dim in each.shape for name in dim.refs}
     for name, symbol in signature.symbols.items():
         ref = f"problem.{name}"
@@ -149,11 +158,16 @@ def _kernel_parts(
             warn(f"leaving out {name}: {error}")
 
 
-def _recorded_engine(name: str) -> Engine:
+def recorded_engine(lines: Sequence[Any], how: str) -> Engine:
+    """By its name, or else from the folder where it was. `how` is how the command takes another."""
+    name = lines[-1]["engine"]
     try:
         return registry.engine(name)
     except InputError as error:
-        raise InputError(f"--calls has calls of {name}, so name its folder as ENGINE ({error})") from None
+        with suppress(InputError, KeyError):
+            if (found := registry.engine(Path(str(lines[-1]["folder"])))).name == name:
+                return found
+        raise InputError(f"--calls has calls of {name}, so name its folder {how} ({error})") from None
 
 
 def _addressed(option: str, text: str, engines: dict[str, Engine]) -> tuple[str, str]:

@@ -48,19 +48,16 @@ def list_stores(folders: Sequence[Path] | None) -> list[dict[str, Any]]:
                 _summary("general models", installed[0].parent, (), [*map(_general_note, installed)])
             )
     for bundle in chosen_bundles(folders):
-        engines = [
-            "{name} on {target[arch]} ({target[product]}), ".format(**part)
-            + (
-                "with its model"
-                if part["models"]
-                else "by the general model"
-                if "general" in part
-                else "by the prior"
-            )
-            for part in bundle.about["engines"]
-        ]
+        engines = [*map(_engine_note, bundle.about["engines"])]
         found.append(_summary("bundle", bundle.folder, bundle.items(), engines))
     return found
+
+
+def _engine_note(part: dict[str, Any]) -> str:
+    where = "{name} on {target[arch]} ({target[product]})".format(**part)
+    if part["models"]:
+        return f"{where}, with its model"
+    return f"{where}, by the {'general model' if 'general' in part else 'prior'}"
 
 
 def _general_note(file: Path) -> str:

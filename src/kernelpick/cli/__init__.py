@@ -18,7 +18,7 @@ COMMANDS = {
     "demo": ("demo:run", "Pick, compile and check the GEMMs of Llama 3 8B, on whatever hardware is here."),
     "doctor": ("doctor:doctor", "Check the GPU, compilers, cache and models, and say how to fix each gap."),
     "new": ("exchange:new", "Write a small function template and engine, to start your own from."),
-    "validate": ("catalog:validate", "Report every fault in descriptors. No kernel's code is run."),
+    "validate": ("catalog:validate", "Report every fault. Of all the code, only a template's file is run."),
     "expand": ("catalog:expand", "List an engine's variants, with their ids."),
     "explain": ("catalog:explain", "Show which variant wins a problem, and why."),
     "compile": ("catalog:compile", "Write the winner's code objects (.hsaco or .cubin), one per launch."),

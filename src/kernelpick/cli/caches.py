@@ -7,14 +7,14 @@ from typing import Annotated
 
 import typer
 
+from kernelpick import settings
 from kernelpick.bundling import build, inventory
 from kernelpick.cache.bundle import check_destination
 from kernelpick.cache.files import bytes_in
 from kernelpick.cli.choosing import CallsOption
 from kernelpick.cli.common import JsonOption, counted, print_json, print_table
 from kernelpick.heuristics.pick.rules import PickOptions
-from kernelpick.runtime.engine import target_of
-from kernelpick.settings import read_size
+from kernelpick.jit.device import target_of
 from kernelpick.variants.errors import InputError, KernelpickError
 
 BundlesArgument = Annotated[
@@ -24,6 +24,7 @@ BundlesArgument = Annotated[
 cache = typer.Typer(rich_markup_mode=None, invoke_without_command=True)
 
 
+@settings.replaced(KERNELPICK_BUNDLE="")  # so that a stale one can be replaced
 def bundle(
     engines: Annotated[
         list[str] | None,
@@ -71,7 +72,7 @@ def bundle(
         if out is None:
             raise InputError("give --out, the bundle's folder, or --count")
         check_destination(out, force=force)
-    limits = [read_size("--max-workspace", text) for text in max_workspace or []]
+    limits = [settings.read_size("--max-workspace", text) for text in max_workspace or []]
     modes = itertools.product([None, *limits], [None, True] if batch_invariant else [None])
     served = [PickOptions(max_workspace=limit, batch_invariant=invariant) for limit, invariant in modes]
     targets = [*dict.fromkeys(map(target_of, target) if target else [target_of(None)])]
@@ -124,32 +125,54 @@ def list_entries(bundles: BundlesArgument = None, as_json: JsonOption = False) -
 def verify(
     bundles: BundlesArgument = None,
     mend: Annotated[bool, typer.Option("--mend", help="Remove what is damaged from the cache.")] = False,
+    calls: CallsOption = None,
+    engines: Annotated[
+        list[str] | None,
+        typer.Option("--engine", help="A folder or file.py:kernel that has moved since --calls recorded it."),
+    ] = None,
+    target: Annotated[
+        list[str] | None, typer.Option(help="The GPU that serves --calls. Default: each of the bundle's.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check every checksum, and that each bundle suits this compiler. Exits with 1 if not."""
+    """Check every checksum, and that bundles suit this compiler and cover --calls. Exits with 1 if not."""
+    if (engines or target) and not calls:
+        raise InputError("--engine and --target are for checking recorded calls; give --calls too")
+    chosen, missing, sound = inventory.chosen_bundles(bundles), list[str](), "All is sound."
+    if calls:
+        from kernelpick.bundling import coverage
+
+        count, targets, missing = coverage.check(
+            chosen, calls, engines or [], [*map(target_of, target or [])]
+        )
+        sound = f"All is sound, and covers {counted(count, 'call')} on {', '.join(map(str, targets))}."
     damaged = [] if bundles else inventory.cache_faults(mend=mend)
-    unfit = [fault for each in inventory.chosen_bundles(bundles) for fault in inventory.bundle_faults(each)]
+    unfit = [*(fault for each in chosen for fault in inventory.bundle_faults(each)), *missing]
     faults = unfit if mend else damaged + unfit
     if as_json:
         print_json({"ok": not faults, "faults": faults, "mended": damaged if mend else []})
     else:
         lines = [*(f"mended: {each}" for each in damaged if mend), *faults]
-        print("\n".join(lines) or "All is sound.")
+        print("\n".join(lines) or sound)
     if faults:
         advice = "" if unfit else "; a launch treats them as misses, and --mend removes them"
+        advice = "; build the bundle again with these --calls too" if missing else advice
         raise KernelpickError(f"faults found: {len(faults):,}{advice}")
 
 
 @cache.command()
 def clear(
     timings: Annotated[
-        bool, typer.Option("--timings", help="Also forget the winners that mode `measure` found.")
+        bool, typer.Option("--timings", help="Also forget what first calls and mode `measure` timed.")
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Remove the cached binaries. Models, sweeps and bundles stay."""
     freed = inventory.clear_cache(timings=timings)
-    print_json({"freed_bytes": freed}) if as_json else print(f"Freed {_size(freed)}.")
+    if as_json:
+        print_json({"freed_bytes": freed})
+    else:
+        print(f"Freed {_size(freed)}.")
 
 
 @cache.command()

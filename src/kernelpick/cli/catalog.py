@@ -51,6 +51,7 @@ def validate(
     as_json: JsonOption = False,
 ) -> None:
     kernels = {each: kernel.spec for each in paths if (kernel := find_decorated(each))}
+    kernels |= {each: registry.engine(each)._spec for each in paths if _is_a_function_engine(each)}
     found = [path for each in paths if each not in kernels for path in _locate(each)]
     imported = validation.Report(functions=[*itertools.starmap(check_spec, kernels.items())])
     report = sum(map(validation.validate, dict.fromkeys(found)), imported)
@@ -61,6 +62,13 @@ def validate(
         _print(report)
     if faults:
         raise typer.Exit(2)
+
+
+def _is_a_function_engine(name: str) -> bool:
+    """One that is named is imported. A path's files are only read."""
+    if ".py:" in name:
+        return not registry.names_a_kernel(name)
+    return not os.path.exists(name) and any(map(registry.function_engines, _locate(name)))  # noqa: PTH110
 
 
 def _locate(name: str) -> list[Path]:

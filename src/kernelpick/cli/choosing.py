@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kernelpick.heuristics.pick.rules import PickOptions, read_knobs
+from kernelpick.jit.device import target_of
 from kernelpick.runtime import registry
 from kernelpick.runtime.calls import HOW_TO_RECORD, read_calls, recorded_problem
-from kernelpick.runtime.engine import target_of
 from kernelpick.runtime.resolver import Case
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError
@@ -69,9 +69,11 @@ def read_cases(
             return [engine._case(signature.read(texts), target_of(target), options)]
         made = [recorded_problem(line, signature) for line in recorded.get(engine.name, [])]
         cases = [engine._case(each, target_of(target), options.over(own)) for each, own in made]
-    wanted = {(symbol, text.lower()) for symbol, text in texts.items()}
+        texts = {symbol: str(signature.symbol(symbol).read(text)) for symbol, text in texts.items()}
     cases = [
-        each for each in cases if wanted <= {(k, str(v).lower()) for k, v in each.problem.values.items()}
+        each
+        for each in cases
+        if all(str(each.problem.values.get(symbol)).lower() == text.lower() for symbol, text in texts.items())
     ]
     if not cases:
         raise InputError(

@@ -5,17 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from kernelpick.variants.errors import InputError
 
-if TYPE_CHECKING:
-    from rich.progress import Progress
-
 EngineArgument = Annotated[
-    str, typer.Argument(metavar="ENGINE", help="An engine's name, or a folder of descriptors.")
+    str, typer.Argument(metavar="ENGINE", help="An engine's name or folder, or file.py:kernel.")
 ]
 TargetOption = Annotated[
     str | None,
@@ -38,15 +35,6 @@ def make_folder(path: Path) -> None:
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
-def progress_bar() -> Progress:
-    """A bar on stderr, shown only in a terminal, and removed when the work is done."""
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console = Console(stderr=True, highlight=False)
-    return Progress(console=console, transient=True, disable=not console.is_terminal)
 
 
 def printable(text: str) -> str:

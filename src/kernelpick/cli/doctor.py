@@ -40,10 +40,8 @@ from kernelpick.runtime.models import (
     installed_path,
     misplaced_models,
     open_model,
-    shipped_path,
     staleness,
 )
-from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, KernelpickError
 from kernelpick.variants.target import TARGETS
@@ -96,7 +94,7 @@ def diagnose() -> Iterator[Finding]:
         "cache": check_cache(),
         "bundle": check_bundles(),
         "packs": check_packs(),
-        "models": check_models(gpu),
+        "models": check_models(gpu, may_import=bool(torch.facts and triton.facts)),
         "general model": check_general_models(gpu),
     }
     for topic, findings in checks.items():
@@ -262,10 +260,16 @@ def check_settings() -> Iterator[Finding]:
         settings.may_compile()
         settings.quiet()
         settings.cache_size()
-        for folder in registry.shipped().values():
-            Engine(load_engine(folder))  # reads the pins and the limits
+        for spec in _shipped().values():
+            Engine(spec)  # reads the pins and the limits
     except InputError as error:
         yield Finding("settings", "problem", str(error), "correct that variable, or unset it")
+
+
+def _shipped() -> dict[str, EngineSpec]:
+    """Those of descriptors. Loading a function's would import torch, which may crash this process."""
+    folders = registry.shipped().items()
+    return {name: registry.load(folder) for name, folder in folders if not registry.function_engines(folder)}
 
 
 def check_cache() -> Iterator[Finding]:
@@ -310,20 +314,26 @@ def check_packs() -> Iterator[Finding]:
             yield Finding("packs", "ok", f"{each.name}, in {each.folder}, from {each.origin}")
 
 
-def check_models(gpu: Mapping[str, Any] | None) -> Iterator[Finding]:
-    """Check the models for the GPU's arch, or for every known arch if there is no GPU."""
+def check_models(gpu: Mapping[str, Any] | None, may_import: bool = True) -> Iterator[Finding]:
+    """Check the models for the GPU's arch, or for every known arch if there is no GPU.
+
+    Checking a function's model imports torch and Triton, so it is left out unless they `may_import`.
+    """
     archs = [gpu["arch"]] if gpu else sorted({target.arch for target in TARGETS.values()})
-    engines = {name: load_engine(folder) for name, folder in registry.shipped().items()}
+    engines = _shipped()
     for fault in misplaced_models([*engines.values()]):
         found, _, advice = fault.rpartition("; ")
         yield Finding("models", "note", found, advice)
-    for name, engine in engines.items():
+    for name, folder in sorted(registry.shipped().items(), key=lambda each: each[0] not in engines):
         bare, advice = [], f"run `kernelpick sweep {name}` on that GPU"
         for arch in archs:
-            places = {"installed": installed_path(engine, arch), "shipped": shipped_path(engine, arch)}
+            places = {
+                "installed": installed_path(f"kernelpick:{name}", arch),
+                "shipped": folder / "models" / arch,
+            }
             present = {kind: path for kind, path in places.items() if os.path.lexists(path)}
-            for kind, path in present.items():
-                state, sound = _state_of(engine, path, arch, gpu)
+            for kind, path in present.items() if name in engines or may_import else ():
+                state, sound = _state_of(engines.get(name) or registry.load(folder), path, arch, gpu)
                 found = f"the {kind} model for {arch} is {state}"
                 yield Finding(name, "ok", found) if sound else Finding(name, "note", found, advice)
             if not present:

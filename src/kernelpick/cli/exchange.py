@@ -18,7 +18,7 @@ from kernelpick.cli.choosing import (
     read_options,
     read_pairs,
 )
-from kernelpick.cli.common import JsonOption, counted, print_json, print_table, printable, progress_bar
+from kernelpick.cli.common import EngineArgument, JsonOption, counted, print_json, print_table, printable
 from kernelpick.exchange.folders import new_folder, write_starter
 from kernelpick.jit.device import current_device
 from kernelpick.runtime import registry
@@ -118,9 +118,7 @@ def import_configs(
 
 
 def export(
-    engine: Annotated[
-        str, typer.Argument(metavar="ENGINE", help="An engine's name or folder, or file.py:kernel.")
-    ],
+    engine: EngineArgument,
     out: Annotated[Path, typer.Option("--out", "-o", help="A new or empty folder.")],
     problem: Annotated[
         list[str] | None,
@@ -167,6 +165,8 @@ def export(
         opened = registry.engine(scratch if calls else engine)
         spec = opened._spec
         spec.signature.check_runnable()
+        if spec.function:
+            raise InputError(f"{spec.name} is a Python function, and hipDNN needs its launches as formulas")
         if out.resolve().is_relative_to(spec.folder):
             raise InputError(f"{out} would be a second engine in {spec.folder}; name a folder outside it")
         options, sampled = read_options(spec, variant, knob, backend), not (given or problems or calls)
@@ -250,6 +250,8 @@ def _samples(spec: EngineSpec, count: int) -> list[Problem]:
 
 @contextmanager
 def _progress(arch: str) -> Iterator[Callable[[int, int], None]]:
+    from kernelpick.tuning.progress import progress_bar
+
     def show(done: int, total: int) -> None:
         if not done and total > _MANY:
             bar.print(f"Compiling {total:,} kernels for {arch}; -p, --top or --knob would choose fewer.")

@@ -15,22 +15,13 @@ import typer
 
 from kernelpick.cache.files import replace_file, try_writing
 from kernelpick.cli.choosing import find_decorated, read_pairs
-from kernelpick.cli.common import (
-    JsonOption,
-    TargetOption,
-    print_json,
-    print_table,
-    printable,
-    progress_bar,
-    read_names,
-)
-from kernelpick.heuristics.general.model import load_general, save_general
+from kernelpick.cli.common import JsonOption, TargetOption, print_json, print_table, printable, read_names
+from kernelpick.heuristics.general.model import save_general
 from kernelpick.heuristics.storage import check_destination, load_model, save_model
-from kernelpick.jit.backend import INTERPRETER
 from kernelpick.runtime import registry
-from kernelpick.runtime.models import find_general, general_path, installed_path, shipped_path
+from kernelpick.runtime.models import general_path, installed_path, shipped_path
 from kernelpick.variants.engine import EngineSpec
-from kernelpick.variants.errors import InputError, KernelpickError, warn
+from kernelpick.variants.errors import InputError, KernelpickError, refusing_unwritable, warn
 
 if TYPE_CHECKING:
     from kernelpick.tuning.dataset import Dataset
@@ -88,8 +79,8 @@ def fit(
         dataset, spec = _with_engine(read_dataset(sources, columns, target), engine, fixed or [])
         if install and "engine" not in dataset.origin:
             raise InputError("--install needs to know whose timings these are; add --engine, or give -o")
-        if install and dataset.origin.get("device") == INTERPRETER and not force:
-            raise InputError("the interpreter's times say nothing of a GPU; give -o, or add --force")
+        if install and not force:
+            installer.refuse_interpreted(dataset.origin)
         destination = out or installed_path(dataset.origin["engine"], dataset.target.arch)
         rivals = [shipped_path(spec, dataset.target.arch)] if install and spec else []
         installer.check_install(dataset, destination, force=force)
@@ -149,41 +140,28 @@ def _is_calibration(source: Path) -> bool:
 
 def _fit_general(sources: list[Path], out: Path | None, *, force: bool, seed: int, as_json: bool) -> None:
     from kernelpick.tuning.corpus import fitting, timings
+    from kernelpick.tuning.install import refuse_interpreted
 
     for other in (each for each in sources if each.is_dir() and not _is_calibration(each)):
         raise InputError(f"{other} has none of `calibrate`'s timings, which cannot be fitted with others")
     files = timings.files_in(sources)
     origin = fitting.origin_of(files)
-    if not out and origin["device"] == INTERPRETER and not force:
-        raise InputError("the interpreter's times say nothing of a GPU; give -o, or add --force")
-    destination, present = out or general_path(origin["arch"]), None
+    if not (out or force):
+        refuse_interpreted(origin)
+    place = destination = out or general_path(origin["arch"])
     _check_output(destination, files)
-    if not out:
-        present = find_general(origin["arch"])[1]
-    elif out.exists():
-        try:
-            present = load_general(out)
-        except InputError:
-            if not force:
-                raise InputError(f"{out} is no general model of this release; name another file") from None
-    fitted = fitting.fit_files(files, present, force=force, seed=seed)
-    place = destination if fitted.replaces else Path(f"{destination}.refused")
-    if fitted.replaces and not out:
-        fitting.install(fitted.model)
-    else:
+    fitted = fitting.fit_into(files, out, force=force, seed=seed)
+    if not fitted.replaces:
+        place = Path(f"{destination}.refused")
         save_general(fitted.model, place)
     if as_json:
         print_json({"model": str(place), "replaced": fitted.replaces, **fitted.report()})
     else:
-        print(
-            "Fitted a general model for {arch} to {timings:,} timings of {kernels} kernels.".format(
-                arch=origin["arch"], **fitted.report()["fitted_to"]
-            )
-        )
-        if rows := [
-            [name, *(f"{figure:.3f}" for figure in each.values())] for name, each in fitted.held_out.items()
-        ]:
-            print_table(["efficiency", *fitted.held_out["new"]], rows)
+        fitted_to = "{timings:,} timings of {kernels} kernels".format(**fitted.report()["fitted_to"])
+        print(f"Fitted a general model for {origin['arch']} to {fitted_to}.")
+        if scores := fitted.held_out:
+            rows = [[name, *(f"{figure:.3f}" for figure in each.values())] for name, each in scores.items()]
+            print_table(["efficiency", *scores["new"]], rows)
         if fitted.replaces:
             print(f"Wrote {place}: {fitted.summary}.")
     if not fitted.replaces:
@@ -235,6 +213,7 @@ def evaluate(
     from kernelpick.report import coverage_of, draw, figures_of, is_report, page_of, tables_of
     from kernelpick.tuning.dataset import Columns, read_dataset
     from kernelpick.tuning.install import digests
+    from kernelpick.tuning.progress import progress_bar
 
     named, out = out is not None, out or Path(REPORT)
     if not named and out.is_file() and not is_report(out):
@@ -293,7 +272,7 @@ def _with_engine(dataset: Dataset, name: str | None, fixed: list[str]) -> tuple[
 
 def _check_output(out: Path, inputs: list[Path]) -> None:
     """Fail now, not after the work, and leave no file behind."""
-    try:
+    with refusing_unwritable(out, "choose another file for -o"):
         existed = out.exists()
         if existed and any(each.exists() and out.samefile(each) for each in inputs):
             raise InputError(f"{out} is also the input; choose another file for -o")
@@ -301,8 +280,6 @@ def _check_output(out: Path, inputs: list[Path]) -> None:
             out.open("a").close()
         if not existed or out.is_file():
             try_writing(out.resolve().parent)
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}; choose another file for -o") from None
 
 
 @contextmanager

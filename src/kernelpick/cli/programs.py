@@ -67,6 +67,7 @@ def tune(
         print(f"The results are in {folder}.")
     elif not (status or lost):
         print("Nothing new: the program called no autotuned kernel on a problem that was yet to be timed.")
+        print("To tune an engine, such as those of kp.ops, use `kernelpick sweep`.")
     if lost and not status:
         raise KernelpickError(f"some timings could not be written in {folder}; make room, and tune again")
     raise typer.Exit(status or int(any(each.model == "failed" for each in results)))

@@ -46,8 +46,8 @@ def sweep(
     target: Annotated[str | None, typer.Option(help="With --replay or --check: the GPU.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    from kernelpick.tuning.sweep import workflow
-    from kernelpick.tuning.sweep.folder import SweepOptions
+    from kernelpick.tuning.sweep import comparing, workflow
+    from kernelpick.tuning.sweep.options import SweepOptions, read_seconds
 
     columns = {"--problem": problem, "--variant": variant, "--time": time}
     options = SweepOptions(seed=seed, samples=samples, timeout=timeout, fit=fit, install=install, force=force)
@@ -62,11 +62,11 @@ def sweep(
 
         timings = read_timings(replay, read_names(problem), read_names(variant), time)
         table = Dataset(timings, find_target(target), origin={"replay": replay.name})
-        run = workflow.compare_on_table if compare else workflow.sweep_table
+        run = comparing.compare_on_table if compare else workflow.sweep_table
         result = run(table, budget or "10%", out, replace(options, time=time))
     elif check:
         _refuse("without --replay", columns)
-        from kernelpick.tuning.sweep.bringup import preflight
+        from kernelpick.tuning.sweep.preflight import preflight
 
         specs = [registry.engine(name)._spec for name in ([engine] if engine else registry.shipped())]
         targets = [find_target(name) for name in ([target] if target else ["gfx942", "sm_90"])]
@@ -78,12 +78,10 @@ def sweep(
         _refuse("without --replay", columns | {"--target": target})
         if engine is None:
             raise InputError("name an ENGINE to sweep, or give --replay TABLE")
-        options = replace(
-            options, budget=workflow.read_seconds(budget or "5m"), dask=dask, adds_large=not problems
-        )
+        options = replace(options, budget=read_seconds(budget or "5m"), dask=dask, adds_large=not problems)
         spec = registry.engine(engine)._spec
         chosen = _problems(spec, problems, fixed, draw, seed)
-        result = (workflow.compare_on_gpu if compare else workflow.sweep_engine)(spec, chosen, out, options)
+        result = (comparing.compare_on_gpu if compare else workflow.sweep_engine)(spec, chosen, out, options)
     (print_json if as_json else _print_tree)(result)
 
 
@@ -100,8 +98,7 @@ def calibrate(
     as_json: JsonOption = False,
 ) -> None:
     from kernelpick.tuning.sweep import calibration
-    from kernelpick.tuning.sweep.folder import SweepOptions
-    from kernelpick.tuning.sweep.workflow import read_seconds
+    from kernelpick.tuning.sweep.options import SweepOptions, read_seconds
 
     options = SweepOptions(read_seconds(budget), seed=seed, fit=fit, install=install, force=force)
     (print_json if as_json else _print_tree)(calibration.calibrate(out, options, read_names(kernels)))
@@ -120,8 +117,7 @@ def bringup(
 ) -> None:
     from kernelpick.tuning.sweep.archive import REPORT
     from kernelpick.tuning.sweep.bringup import bring_up, faults_in
-    from kernelpick.tuning.sweep.folder import SweepOptions
-    from kernelpick.tuning.sweep.workflow import read_seconds
+    from kernelpick.tuning.sweep.options import SweepOptions, read_seconds
 
     options = SweepOptions(read_seconds(budget), fit=fit)
     specs = [registry.engine(name)._spec for name in engines or registry.shipped()]

@@ -23,10 +23,10 @@ from kernelpick.decorated.runner import Runner
 from kernelpick.decorated.space import OPTIONS, Space, check_fields
 from kernelpick.heuristics.pick.rules import PickOptions
 from kernelpick.jit.copies import tensors_in
-from kernelpick.jit.device import current_device
+from kernelpick.jit.device import current_device, target_of
 from kernelpick.jit.triton_backend.dry_run import skip, this_thread
 from kernelpick.jit.triton_backend.live import Autotuner
-from kernelpick.runtime.engine import target_of
+from kernelpick.runtime.engine import Engine
 from kernelpick.variants.errors import InputError, suggest
 from kernelpick.variants.template import Variant
 
@@ -241,13 +241,20 @@ def autotune(
 
 
 def template(
-    key: Sequence[str],
+    key: Sequence[str] = (),
     enum: Mapping[str, Sequence[Any]] | None = None,
     grid_variants: Sequence[Mapping[str, Any]] | None = None,
-    constraints: Sequence[str] = (),
+    constraints: Sequence[str] | Mapping[str, str] = (),
     id: str | None = None,
     batch: Sequence[str] = (),
     changes_sum_order: Sequence[str] = (),
+    *,
+    name: str | None = None,
+    problem: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    outputs: Mapping[str, Any] | None = None,
+    work: Sequence[Mapping[str, Any]] = (),
+    workspace: str | int | None = None,
     **options: Any,
 ) -> Callable[[Any], Any]:
     """The variants are each `grid_variants` entry, crossed with `enum`, less what `constraints` drop.
@@ -255,13 +262,16 @@ def template(
     Batch-invariant mode holds the `changes_sum_order` fields whatever the key's `batch` arguments are.
     `options` are `autotune`'s, such as `restore_value`. A plain function becomes a `Function`, a
     `triton.jit` function a `Kernel`, and a `flyc.jit` function a `HostKernel`.
-    """
-    lists = {"key": key, "constraints": constraints, "batch": batch, "changes_sum_order": changes_sum_order}
-    for name, given in lists.items():
-        if isinstance(given, str):
-            raise InputError(f"{name} must be a list; write {name}=[{given!r}]")
 
-    def decorate(fn: Any) -> Kernel | HostKernel | Function:
+    A plain function that declares its `problem`, `inputs` and `outputs` becomes an `Engine`.
+    """
+    declares = any([name, problem, inputs, outputs, work, workspace])
+    lists = {"key": key, "constraints": constraints, "batch": batch, "changes_sum_order": changes_sum_order}
+    for what, given in lists.items():
+        if isinstance(given, str):
+            raise InputError(f"{what} must be a list; write {what}=[{given!r}]")
+
+    def decorate(fn: Any) -> Kernel | HostKernel | Function | Engine:
         is_plain, kind = _is_plain(fn), kind_of(fn)
         function = inspect.unwrap(fn) if is_plain else _live(fn).function
         if not (enum or grid_variants) or not all(
@@ -278,18 +288,30 @@ def template(
                 for name in fields
                 if name not in {*entry, *(enum or {})}
             }
-            live: Live = PlainFunction(fn, fields, unset)
+            live: Live = PlainFunction(fn, fields, () if declares else unset)
         else:
             check_fields(function, fields, getattr(live := _live(fn), "options", OPTIONS))
         try:
             identity = UUID(id) if id else None
         except ValueError:
             raise InputError(f"the id of {function.__name__} is {id!r}; it must be a UUID") from None
-        for name in set(batch) - set(key):
-            raise InputError(f"the batch {name!r} of {function.__name__} must be in its key")
-        space = Space(
-            function, enum or {}, grid_variants, constraints, identity, batch, changes_sum_order, kind
+        new_space = partial(
+            Space, function, enum or {}, grid_variants, constraints, identity, batch, changes_sum_order, kind
         )
+        if declares:
+            if not (is_plain and fn is function and outputs) or key or options:
+                raise InputError(
+                    f"to be an engine, {function.__name__} must be a plain function with outputs=, and "
+                    "with no key, other decorator or option of autotune's"
+                )
+            from kernelpick.decorated.function_engine import declared_signature, engine_spec
+
+            full = name or f"local:{function.__name__}"
+            signature = declared_signature(function, full, problem or {}, inputs or {}, outputs, batch)
+            return Engine(engine_spec(function, new_space((full, signature)), work, workspace))
+        for each in set(batch) - set(key):
+            raise InputError(f"the batch {each!r} of {function.__name__} must be in its key")
+        space = new_space()
         kernel = _Template(live.wrapped, [], key, space, **options)
         if space.spec.packs[0].matchers and not kernel.user_defined_pre_hook:
             # Inductor would not heed these constraints. It declines a kernel unless this is False.

@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelpick.jit.copies import tensors_in
 from kernelpick.variants.dtypes import dtype_name
-from kernelpick.variants.expr import Value
+from kernelpick.variants.expr import Env, Value
 from kernelpick.variants.problem import Problem, Signature
 
 MOST_DIMS = 8
@@ -63,6 +63,13 @@ class Call:
                 values.setdefault(fact, each)
         return values | self.layouts
 
+    @property
+    def key_values(self) -> dict[str, Value]:
+        """The key's part of `values`, and sooner if it names only integers."""
+        named = self.named
+        values = named if all(type(named.get(name)) is int for name in self.key) else self.values
+        return {name: values[name] for name in self.key if name in values}
+
     @cached_property
     def tuning_keys(self) -> tuple[str, str]:
         """What is measured once: the key's values, dtypes and layouts. Then the same without layouts."""
@@ -85,13 +92,22 @@ class Call:
 class CallProblem(Problem):
     """A decorated kernel's problem. One without its `call` is partial: it has only what someone named."""
 
-    def __init__(self, signature: Signature, values: Mapping[str, Value], call: Call | None) -> None:
-        super().__init__(signature, {f"problem.{name}": value for name, value in values.items()})
-        self.call, self._values, self.env = call, values, self.symbols
+    def __init__(self, signature: Signature, source: Call | Mapping[str, Value]) -> None:
+        """A call's values are listed on first use, since the general model needs none of them."""
+        self.signature, self.given, self._source = signature, {}, source
+        self.call = source if isinstance(source, Call) else None
 
     @property
     def values(self) -> dict[str, Value]:
-        return dict(self._values)
+        return dict(self._source.values if isinstance(self._source, Call) else self._source)
+
+    @cached_property
+    def symbols(self) -> Env:  # type: ignore[override]
+        return {f"problem.{name}": value for name, value in self.values.items()}
+
+    @cached_property
+    def env(self) -> Env:
+        return self.symbols
 
 
 def symbols_of(names: Sequence[str]) -> Iterator[str]:

@@ -174,7 +174,8 @@ class PlainFunction:
                 f" else () if _kp_kind is _kp_float"
                 f" else None if {name} is None else _kp_other({name}, {whole})"
             )
-            parts += [f"_kp_kind is _kp_int or _kp_plain({name})"] * (name in exact)
+            if name in exact:
+                parts.append(f"_kp_kind is _kp_int or _kp_plain({name})")
         key_of: Callable[..., Any] = eval(f"lambda {', '.join(header)}: ({', '.join(parts)},)", scope)
         return key_of
 

@@ -15,9 +15,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from kernelpick.decorated.function_runner import FunctionRunner
 from kernelpick.heuristics.pick.counted import MOST_COUNTED
 from kernelpick.jit.copies import tensors_in
+from kernelpick.jit.device import target_of
 from kernelpick.jit.host_state import is_object, storage_id
 from kernelpick.jit.triton_backend.dry_run import GUESSED, DryRun, skipping_launches
-from kernelpick.runtime.engine import target_of
 from kernelpick.variants.counts import UnreadableError
 
 _ANY_SIZE = 128  # for one that depends on a tensor's values

@@ -22,6 +22,7 @@ from kernelpick.heuristics.pick.rules import PickOptions
 from kernelpick.jit.agreement import bits
 from kernelpick.jit.backend import MissingBinaryError, interpreting
 from kernelpick.jit.copies import map_tensors, tensors_in
+from kernelpick.jit.device import Device
 from kernelpick.jit.host_state import Keeping, PrivateCopy, is_index, is_object, leaving_no_trace
 from kernelpick.jit.meta_tensors import EMPTY
 from kernelpick.jit.parallel import Task
@@ -202,8 +203,6 @@ class _Call(Call):
 class FunctionRunner(Runner):
     """Decides as for a kernel. A later call needs only `key_of`, and the function and config in `_known`."""
 
-    trials = FunctionTrials
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.key_of: Callable[..., Hashable] = lambda *args, **kwargs: None
         self.operators: dict[str, Any] = {}  # that torch.compile calls, by their schemas and constants
@@ -219,6 +218,9 @@ class FunctionRunner(Runner):
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any) -> Call:
         return _Call(self.live.names, self._autotuner.keys, (), self.function.values(args, kwargs), None)
+
+    def _trials(self, space: Space, call: Call, device: Device) -> KernelTrials:
+        return FunctionTrials(self._autotuner, self.live, space, call, device)
 
     def admitted(self, arguments: Mapping[str, Any], target: Target) -> list[Mapping[str, Any]]:
         """The configs that may run for this call, in no useful order."""

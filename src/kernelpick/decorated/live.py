@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
-from kernelpick.decorated.function import PlainFunction
 from kernelpick.jit.backend import CompileError, Step
 from kernelpick.jit.triton_backend import live as triton_live
-from kernelpick.jit.triton_backend.dry_run import Launch
 from kernelpick.runtime.compiling import default_compiler
 from kernelpick.variants.counts import UnreadableError
 from kernelpick.variants.errors import InputError, warn_once
 from kernelpick.variants.target import Target
 
 if TYPE_CHECKING:
+    from kernelpick.decorated.function import PlainFunction
     from kernelpick.jit.flydsl_backend.live import LiveFunction
+    from kernelpick.jit.triton_backend.dry_run import Launch
 
 Compiled: TypeAlias = "triton_live.LiveKernel | LiveFunction"  # one binary for each config
 Live: TypeAlias = "Compiled | PlainFunction"
@@ -27,9 +27,14 @@ def kind_of(wrapped: Any) -> str:
     return "flydsl" if any(home.startswith("flydsl") for home in homes) else "triton"
 
 
+def is_function(wrapped: Any) -> TypeGuard[PlainFunction]:
+    """By its class's home too, so that a kernel never waits for what reads a function."""
+    return type(wrapped).__module__ == "kernelpick.decorated.function"
+
+
 def live_of(wrapped: Any) -> Live:
     """Raises TypeError unless this is a `triton.jit` or `flyc.jit` function, or what this made of one."""
-    if isinstance(wrapped, PlainFunction):
+    if is_function(wrapped):
         return wrapped
     if kind_of(wrapped) == "triton":
         return triton_live.LiveKernel(wrapped)
@@ -45,7 +50,9 @@ def calls_of(
 
     A kernel that has a choice of its own to make is left as it is, and any other is `Compiled`.
     """
-    if not isinstance(live, PlainFunction):
+    from kernelpick.jit.triton_backend.dry_run import Launch
+
+    if not is_function(live):
         return [Launch(live, args, kwargs, grid)]
     try:
         (run,) = live.dry_runs(live.values(args, kwargs), [{}], target)
@@ -62,7 +69,7 @@ def compilable(call: Launch) -> Launch:
 
         kernel = live_function(kernel, default_compiler)
         args, kwargs = kernel.plain(args, dict(kwargs), any_stream=True)
-    return Launch(kernel, args, kwargs, call.grid)
+    return call._replace(kernel=kernel, args=args, kwargs=kwargs)
 
 
 def chooses(call: Launch) -> bool:

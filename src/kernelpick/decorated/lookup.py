@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from kernelpick import settings
 from kernelpick.decorated.api import Kernel
@@ -12,7 +12,7 @@ from kernelpick.decorated.call import Call
 from kernelpick.decorated.function_runner import runner_for
 from kernelpick.decorated.live import calls_of, chooses, live_of, step_of
 from kernelpick.decorated.recording import replay
-from kernelpick.heuristics.pick.selector import PickOptions
+from kernelpick.heuristics.pick.rules import PickOptions
 from kernelpick.jit.backend import INTERPRETER, Request
 from kernelpick.jit.triton_backend import user_kernels
 from kernelpick.jit.triton_backend.arguments import decode_all
@@ -55,14 +55,19 @@ class FoundKernel:
             raise InputError(f"{self.name} has no recorded calls{known}; {HOW_TO_RECORD}")
         return recorded[name]
 
-    def recorded_case(self, line: Mapping[str, Any], target: Target, options: PickOptions) -> Case:
-        """What the recording process measured counts for the same source on the same device."""
+    def replayed_case(self, line: Mapping[str, Any], target: Target, options: PickOptions) -> Case:
         try:
+            if "launched" not in line:
+                raise KeyError("launched")
             call = replay(line, self.runner.live, self.key)
-            case = self.runner.case(call, target, options.over(recorded_options(line)))
-            launched = line["launched"]
+            return self.runner.case(call, target, options.over(recorded_options(line)))
         except (InputError, LookupError, TypeError, AttributeError, RuntimeError) as error:
             raise InputError(f"{line['place']} does not fit {self.name} ({error}); record again") from None
+
+    def recorded_case(self, line: Mapping[str, Any], target: Target, options: PickOptions) -> Case:
+        """What the recording process measured counts for the same source on the same device."""
+        case = self.replayed_case(line, target, options)
+        call, launched = cast(Any, case.problem).call, line["launched"]
         same = _has_same_code(line, self.runner.live.code) and _ran_on(launched, target, case.resolver.device)
         if settings.mode() is None:  # as winners, a bundle will carry them
             keys = case.resolver.winners.measured

@@ -16,7 +16,7 @@ from kernelpick.decorated.space import Space
 from kernelpick.jit.device import Device
 from kernelpick.jit.fingerprint import draws_random
 from kernelpick.jit.parallel import Task
-from kernelpick.jit.triton_backend.autotuner import replacing_benchmarker
+from kernelpick.jit.triton_backend.autotuner import replacing_benchmarker, waits_for_other_ranks
 from kernelpick.runtime.compiling import default_compiler, naming_a_miss
 from kernelpick.runtime.measuring import Trials
 from kernelpick.runtime.timings import Measured
@@ -187,10 +187,3 @@ class KernelTrials(Trials):
 
     def _is_refusal(self, error: Exception) -> bool:
         return is_refusal(error, self._space.spec.name, on_copies=True)
-
-
-def waits_for_other_ranks(autotuner: Any) -> bool:
-    """The user's timer may, and then the others must not be waiting for this one."""
-    return bool(
-        autotuner._do_bench and torch.distributed.is_available() and torch.distributed.is_initialized()
-    )

@@ -1,35 +1,21 @@
 """`kernelpick.rank`: the order in which a launch would try a kernel's configs."""
 
-import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
-from kernelpick.decorated.api import Kernel
+from kernelpick import _without_collections
 from kernelpick.decorated.resolver import KernelResolver
 from kernelpick.decorated.runner import MOST_SPACES, Runner
 from kernelpick.decorated.space import Space
 from kernelpick.heuristics.pick.rules import PickOptions
+from kernelpick.jit.device import target_of
 from kernelpick.jit.triton_backend.live import Autotuner, LiveKernel, with_heuristics
 from kernelpick.jit.triton_backend.user_kernels import layers
-from kernelpick.runtime.engine import target_of
 from kernelpick.variants.errors import InputError, warn
 from kernelpick.variants.template import Variant
 
 _RUNNER = "_kernelpick_ranker"
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """A first ranking makes enough objects to start a full collection, which takes 0.2 s beside torch."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @_without_collections()
@@ -63,9 +49,10 @@ def rank(
         raise InputError(f"{name} needs a value for {', '.join(missing)}")
     resolver, problem, options = runner.case(call, target_of(target), PickOptions())
     assert isinstance(resolver, KernelResolver)
-    order = list(resolver.resolve(problem, options).variants)
+    order, was_counted = resolver.order(problem, options)
     try:
-        call.grid_for(runner.live.values(args, {**call.kwargs, **resolver.space.choice(order[0]).kwargs}))
+        if grid is None or not was_counted:  # with no grid, counting passes over a heuristic that fails
+            call.grid_for(live.values(args, {**call.kwargs, **resolver.space.choice(order[0]).kwargs}))
     except Exception as error:
         warn(f"the order of {name} may be arbitrary, since its grid or a heuristic fails: {error!r}")
     defaults = {"num_warps": 4, "num_stages": 2 if resolver.target.vendor == "amd" else 3}  # Triton's
@@ -96,8 +83,8 @@ def _runner_of(kernel: Any) -> Runner:
         raise InputError(
             f"rank takes a kernel under kernelpick's decorators or triton.autotune, not {kernel!r}"
         )
-    if isinstance(autotuner, Kernel):
-        return autotuner._runner
+    if isinstance(own := vars(autotuner).get("_runner"), Runner):  # it is under one of our decorators
+        return own
     try:
         runner: Runner = vars(autotuner).get(_RUNNER) or vars(autotuner).setdefault(
             _RUNNER, Runner(autotuner)

@@ -9,10 +9,10 @@ from typing import Any
 from kernelpick.decorated.call import Call, plain
 from kernelpick.decorated.live import Live, live_of
 from kernelpick.jit.sources import is_of_a_pack
-from kernelpick.jit.triton_backend.arguments import Reads, decode, decode_all, encode, encode_all
+from kernelpick.jit.triton_backend.arguments import decode, decode_all, encode, encode_all
 from kernelpick.jit.triton_backend.live import watch_plain_launches
 from kernelpick.jit.triton_backend.own_cache import is_guarded
-from kernelpick.jit.triton_backend.user_kernels import source_of
+from kernelpick.jit.triton_backend.user_kernels import Reads, source_of
 from kernelpick.runtime.calls import record_line
 
 MOST_GRIDS = 4096  # configs of one call whose grids are worked out

@@ -1,5 +1,7 @@
 """The resolver of a decorated kernel: its problems come from calls, and it has a tuning key."""
 
+from __future__ import annotations
+
 import glob
 import hashlib
 import json
@@ -9,21 +11,18 @@ from dataclasses import replace
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from kernelpick import settings
-from kernelpick.decorated import records
 from kernelpick.decorated.call import CallProblem
-from kernelpick.decorated.function import PlainFunction
-from kernelpick.decorated.live import Live, calls_of, chooses, is_refusal, kind_of, step_of
-from kernelpick.decorated.measuring import waits_for_other_ranks
+from kernelpick.decorated.live import Live, calls_of, chooses, is_function, is_refusal, kind_of, step_of
 from kernelpick.decorated.space import Space
 from kernelpick.heuristics.model import Model, without
 from kernelpick.heuristics.pick.counted import Count, Counted
 from kernelpick.heuristics.pick.full import BoundModel
 from kernelpick.heuristics.pick.selector import PickOptions, Selector
 from kernelpick.jit.backend import INTERPRETER, Program, Step, backend, compiler_versions, context_of
-from kernelpick.jit.triton_backend.dry_run import Launch
+from kernelpick.jit.triton_backend.autotuner import waits_for_other_ranks
 from kernelpick.jit.triton_backend.live import LiveKernel
 from kernelpick.runtime import timings
 from kernelpick.runtime.calls import HOW_TO_RECORD
@@ -39,6 +38,10 @@ from kernelpick.variants.expr import Value
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import Variant
+
+if TYPE_CHECKING:  # `rank` measures nothing, so it does not wait for these
+    from kernelpick.decorated.records import Record
+    from kernelpick.jit.triton_backend.dry_run import Launch
 
 TUNED = 256  # of a template's leaders
 LEADERS = 12  # that a first call times; twice as many where the general model has to guess
@@ -96,16 +99,31 @@ class KernelResolver(Resolver):
             return Decision(None, self._ranked(problem, options), to_time=lambda: leaders)
         self._tunings[shapes] += 1
         self._tuned.add(problem_text(problem.values))
+        from kernelpick.decorated import records
+
         records.add(self.record(problem, times))
         rejected = self.rejected
         left = by_time({each: time for each, time in times.items() if each not in rejected})
         return Decision("measured", left, left)
 
-    def record(self, problem: Problem, times: Mapping[Variant, float | None]) -> records.Record:
+    def order(self, problem: Problem, options: PickOptions) -> tuple[list[Variant], bool]:
+        """What `resolve` would try, and sooner if nothing is stored for this kernel or its key.
+
+        Also whether the counts alone gave it, in which case the grid and the heuristics have worked.
+        """
+        if options or self.models or self.winners.tables or self._was_timed(problem):
+            return [*self.resolve(problem, options).variants], False
+        if self._imported or not self.selector(problem).counts_all:
+            return [*self._ranked(problem, options)], False
+        return self._counted.ranked(problem)
+
+    def record(self, problem: Problem, times: Mapping[Variant, float | None]) -> Record:
+        from kernelpick.decorated.records import Record
+
         identity = {"engine": self.spec.name, "engine_id": str(self.spec.id), "kernels": self.sources[0]}
         origin = {**identity, "device": str(self.device), self._kind: compiler_versions()[self._kind] or ""}
         rows = [(variant.row, time) for variant, time in times.items()]
-        return records.Record(origin, self.target, problem.values, _call(problem).tuning_keys[0], rows)
+        return Record(origin, self.target, problem.values, _call(problem).tuning_keys[0], rows)
 
     @property
     def reads_sizes(self) -> bool:
@@ -139,7 +157,7 @@ class KernelResolver(Resolver):
         return Program(variant, problem, self.target, tuple(steps), 0)
 
     def inner_cases(self, variant: Variant, problem: Problem) -> list[Case]:
-        calls = self._calls(variant, problem) if isinstance(self._live, PlainFunction) else ()
+        calls = self._calls(variant, problem) if is_function(self._live) else ()
         return [case for call in calls if chooses(call) for case in self._cases_of(call, self.target)]
 
     def _calls(self, variant: Variant, problem: Problem) -> list[Launch]:
@@ -159,7 +177,9 @@ class KernelResolver(Resolver):
 
     @cached_property
     def _tuned(self) -> set[str]:
-        return records.timed_problems(self.spec.name, self.target.arch, self.sources[0], str(self.device))
+        from kernelpick.decorated.records import timed_problems
+
+        return timed_problems(self.spec.name, self.target.arch, self.sources[0], str(self.device))
 
     def _load_models(self, paths: Sequence[Path]) -> dict[Path, BoundModel]:
         """A `models` folder beside the source is someone else's. The interpreter's model serves only it."""
@@ -209,8 +229,8 @@ class KernelResolver(Resolver):
         """Only the key counts if its calls share one guess, or if other sizes may follow the batch."""
         if options.batch_invariant and not self.space.has_batch:
             options = options._replace(batch_invariant=False)
-        if options.batch_invariant or not (self.reads_sizes or self._is_read):
-            return CallProblem(problem.signature, self._key_values(problem), None), options
+        if options.batch_invariant or not (self._is_read or self.reads_sizes):
+            return CallProblem(problem.signature, self._key_values(problem)), options
         return problem, options
 
     def _invariant(self, problem: Problem, options: PickOptions) -> Decision:
@@ -246,8 +266,7 @@ class KernelResolver(Resolver):
         measure: TakeTimes | None,
         meanwhile: Callable[[], None] | None = None,
     ) -> Times | None:
-        name = [self.device, self.spec.name, self._key_values(problem)]  # marked once it has times
-        if self.device is None or not (measure or timings.is_marked(name)):
+        if self.device is None or not (measure or self._was_timed(problem)):
             return None
         kernel = [self.device, self.code, backend(self._kind).build()]
         latest, ids = [*kernel, self._key_values(problem)], [variant.id for variant in leaders]
@@ -266,12 +285,22 @@ class KernelResolver(Resolver):
                 own, measure, meanwhile, store=settings.may_compile()
             )
         if times and measure:
-            timings.mark(name)
+            self._marks.add(self._mark(problem))
             timings.save(_LATEST, latest, dict(zip(ids, times, strict=True)))
             if len(self._known_times) >= MOST_KEYS:
                 self._known_times = {}
             self._known_times[key] = times
         return times
+
+    def _was_timed(self, problem: Problem) -> bool:
+        return self.device is not None and self._mark(problem) in self._marks
+
+    @cached_property
+    def _marks(self) -> timings.Marks:
+        return timings.Marks()
+
+    def _mark(self, problem: Problem) -> list[object]:
+        return [self.device, self.spec.name, self._key_values(problem)]
 
     def _rivals(self, problem: Problem, options: PickOptions) -> list[Variant]:
         """All that could lead, by id, so that their times are found whatever the sizes and the models."""
@@ -285,8 +314,8 @@ class KernelResolver(Resolver):
             yield rivals
             return
         if waits_for_other_ranks(self._autotuner):  # they must time the same, whatever their other sizes are
-            problem = CallProblem(problem.signature, self._key_values(problem), None)
-            ranked = self._counted.ranked(problem)
+            problem = CallProblem(problem.signature, self._key_values(problem))
+            ranked = self._counted.ranked(problem)[0]
         else:
             ranked = self._leaders(problem, options, len(rivals))
         order = [*filter(set(rivals).__contains__, ranked)] or rivals
@@ -310,7 +339,7 @@ class KernelResolver(Resolver):
         def counter(variants: Sequence[Variant]) -> Count:
             choices = [*map(self.space.choice, variants)]
             live, configs = self._live, [each.kwargs for each in choices]
-            if isinstance(live, PlainFunction):
+            if is_function(live):
                 count = live.group_counter(configs, self.target)
             else:
                 count = cast(LiveKernel, live).group_counter(
@@ -330,7 +359,7 @@ class KernelResolver(Resolver):
         return is_refusal(error, self.spec.name, on_copies=False)
 
     def _key_values(self, problem: Problem) -> dict[str, Value]:
-        values = problem.values
+        values = call.key_values if (call := _call(problem)) else problem.values
         return {name: values[name] for name in self._autotuner.keys if name in values}
 
 

@@ -5,22 +5,19 @@ import itertools
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 
 from kernelpick import settings
 from kernelpick.decorated.call import Call, CallProblem
 from kernelpick.decorated.live import Compiled, live_of
-from kernelpick.decorated.measuring import KernelTrials
-from kernelpick.decorated.recording import record
-from kernelpick.decorated.records import keep_first_call
 from kernelpick.decorated.resolver import KernelResolver
 from kernelpick.decorated.space import Choice, Space
 from kernelpick.forks import Lock
 from kernelpick.heuristics.pick.selector import PickOptions
 from kernelpick.jit.device import Device, current_device, device_of
-from kernelpick.jit.triton_backend.arguments import encode_all
+from kernelpick.jit.timing import is_capturing
 from kernelpick.jit.triton_backend.autotuner import (
     cache_key,
     copy_of,
@@ -30,13 +27,11 @@ from kernelpick.jit.triton_backend.autotuner import (
     report,
     state_of,
 )
-from kernelpick.jit.triton_backend.dry_run import Launch, skip, this_thread
 from kernelpick.jit.triton_backend.gluon import NO_INTERPRETER
 from kernelpick.jit.triton_backend.live import Bind, Direct, Test, in_one_call
 from kernelpick.jit.triton_backend.user_kernels import stop_if_reading_a_script
 from kernelpick.runtime.calls import options_to_record, show_if_asked
 from kernelpick.runtime.compiling import guarding_triton, naming_a_miss, serve_from_bundles
-from kernelpick.runtime.measuring import is_capturing
 from kernelpick.runtime.rejections import rejected_variants
 from kernelpick.runtime.resolver import Case
 from kernelpick.variants.catalog import PythonMatcher
@@ -44,6 +39,10 @@ from kernelpick.variants.errors import InputError, NoVariantError
 from kernelpick.variants.expr import Value
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import Variant
+
+if TYPE_CHECKING:  # what only a launch needs is imported by the first, so that `rank` does not wait for it
+    from kernelpick.decorated.measuring import KernelTrials
+    from kernelpick.jit.triton_backend.dry_run import Launch
 
 MOST_REMEMBERED = 4096  # kinds of call, for each kernel
 PATIENCE = 1000  # launches, after which a call that could not be measured is decided again
@@ -76,8 +75,6 @@ class _Offer:
 
 class Runner:
     """Launches one autotuner's kernel. Calls keep only their decisions on it, so threads may share it."""
-
-    trials: type[KernelTrials] = KernelTrials
 
     def __init__(
         self,
@@ -181,12 +178,10 @@ class Runner:
             resolver = self._resolvers[space, target]
         if kept is not None:
             options = options._replace(rules=[PythonMatcher(_PRUNING, lambda each: each.id in kept)])
-        values, whole = (call.values, call) if partial is None else (partial, None)
-        return Case(
-            resolver, CallProblem(space.spec.signature, values, whole), options.over(resolver.defaults)
-        )
+        problem = CallProblem(space.spec.signature, call if partial is None else partial)
+        return Case(resolver, problem, options.over(resolver.defaults))
 
-    def _inner_cases(self, launch: Launch, target: Target) -> list[Case]:
+    def _inner_cases(self, launch: "Launch", target: Target) -> list[Case]:
         """Only a function calls other kernels."""
         return []
 
@@ -226,6 +221,8 @@ class Runner:
             del self._autotuner.cache[key]
 
     def _first(self, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any, warmup: bool) -> Any:
+        from kernelpick.jit.triton_backend.dry_run import skip, this_thread
+
         stop_if_reading_a_script()
         if this_thread.listed:
             return skip(self, self.live.function, args, kwargs, grid)
@@ -246,13 +243,15 @@ class Runner:
             return compiled
 
     def _decide(self, call: Call, entry: Hashable, warmup: bool) -> Any:
+        from kernelpick.decorated.records import keep_first_call
+
         device = self._device()
         resolver, problem, options = self.case(call, device.target, PickOptions(self._pin))
         assert isinstance(resolver, KernelResolver)
         # The key is taken first, since a config's hook may edit a descriptor among the arguments.
         key, space = self._key(call, resolver.reads_sizes), resolver.space
         capturing, source, choice = is_capturing(self.live.interpreted), None, None
-        trials = self.trials(self._autotuner, self.live, space, call, device)
+        trials = self._trials(space, call, device)
 
         def launch(variant: Variant, _: object) -> tuple[Choice, Any]:
             return space.choice(variant), self.launch(call, space.choice(variant), warmup)
@@ -282,6 +281,11 @@ class Runner:
         )
         return compiled
 
+    def _trials(self, space: Space, call: Call, device: Device) -> "KernelTrials":
+        from kernelpick.decorated.measuring import KernelTrials
+
+        return KernelTrials(self._autotuner, self.live, space, call, device)
+
     def _device(self) -> Device:
         try:
             index = self.live.device_index()
@@ -298,6 +302,9 @@ class Runner:
     ) -> None:
         if not settings.record_dir():
             return
+        from kernelpick.decorated.recording import record
+        from kernelpick.jit.triton_backend.arguments import encode_all
+
         device = self._device()
         launched: dict[str, object] = {"device": device.name, "arch": device.target.arch, "source": None}
         if choice:

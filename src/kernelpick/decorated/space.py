@@ -13,7 +13,6 @@ import triton
 
 from kernelpick import settings
 from kernelpick.decorated.call import plain, symbols_of
-from kernelpick.heuristics.workload_guess import guess_workload
 from kernelpick.jit.backend import context_of
 from kernelpick.jit.triton_backend.user_kernels import MAIN, module_name, name_of
 from kernelpick.runtime.models import installed_path
@@ -21,7 +20,7 @@ from kernelpick.runtime.stores import bundles
 from kernelpick.variants.catalog import Catalog, ExprMatcher
 from kernelpick.variants.descriptors.files import Place
 from kernelpick.variants.descriptors.scope import CONTEXT, Scope
-from kernelpick.variants.dispatch import OpaqueDispatch
+from kernelpick.variants.dispatch import OpaqueDispatch, Workload
 from kernelpick.variants.engine import EngineSpec, Pack
 from kernelpick.variants.errors import InputError, suggest
 from kernelpick.variants.expr import Value
@@ -35,6 +34,7 @@ OPTIONS = (*COMPILER_OPTIONS, "enable_fp_fusion")
 
 _TYPES: dict[type, FieldType] = {bool: "bool", int: "int", float: "float"}
 _TYPICAL_SIZE = 1024
+_NO_PROBLEM = ("kernel.", "device.", "compiler.")
 
 
 class Choice(NamedTuple):
@@ -56,14 +56,20 @@ class Space:
         function: Any,
         enum: Mapping[str, Sequence[Any]],
         grid_variants: Sequence[Mapping[str, Any]] | None,
-        constraints: Sequence[str] = (),
+        constraints: Sequence[str] | Mapping[str, str] = (),
         template_id: UUID | None = None,
         batch: Collection[str] = (),
         changes_sum_order: Collection[str] = (),
         kind: str = "triton",
+        declared: tuple[str, Signature] | None = None,
     ) -> None:
-        """Fields take their types from their values. One that some entries lack is null there."""
-        name, params = _stored_name(function), list(inspect.signature(function).parameters)
+        """Fields take their types from their values. One that some entries lack is null there.
+
+        Unless its name and signature are `declared`, they follow from the function's.
+        """
+        params, file = list(inspect.signature(function).parameters), Path(function.__code__.co_filename)
+        symbols = {symbol: Field(symbol, "int", batch=symbol in batch) for symbol in symbols_of(params)}
+        name, signature = declared or (_stored_name(function), Signature(symbols, {}))
         entries = grid_variants or [{}]
         names = list(dict.fromkeys([*enum, *(field for entry in entries for field in entry)]))
         self._values = {
@@ -85,12 +91,14 @@ class Space:
             {field: [_stored(fields[field], value) for value in values] for field, values in enum.items()},
             [{field: _stored(fields[field], value) for field, value in entry.items()} for entry in entries],
         )
-        symbols = {symbol: Field(symbol, "int", batch=symbol in batch) for symbol in symbols_of(params)}
         # In a constraint, `out_dtype` means the field of that name, and not the dtype of `out`.
-        readable = {symbol: each for symbol, each in symbols.items() if symbol not in fields}
+        readable = {*signature.symbols, *signature.layout_symbols} - fields.keys()
         scope = Scope(CONTEXT).with_prefix("kernel", fields).with_prefix("problem", readable)
-        place = Place(Path(function.__code__.co_filename), f"{function.__name__}.constraints")
-        rules = [scope.read(text, place / index) for index, text in enumerate(constraints)]
+        self.scope = scope = scope.with_tensors(signature.tensors)
+        place = Place(file.resolve() if declared else file, f"{function.__name__}.constraints")
+        texts = constraints.items() if isinstance(constraints, Mapping) else enumerate(constraints)
+        labels = {scope.read(text, place / label): label for label, text in texts}
+        rules = [*labels]
         for field, values in enum.items():
             # A field of mixed types is text, which no constraint could compare with a number.
             compared = fields[field].type == "string" and any(
@@ -99,15 +107,23 @@ class Space:
             for value in values if compared or field in CONFIG_OPTIONS else ():
                 if isinstance(value, float) and value.is_integer():
                     raise InputError(f"{name}: enum.{field} has {value}; write {int(value)}")
-        matchers = [rule for rule in rules if any(ref.startswith("problem.") for ref in rule.refs)]
+        matchers = [rule for rule in rules if not all(ref.startswith(_NO_PROBLEM) for ref in rule.refs)]
         identity = template_id or uuid5(NAMESPACE_URL, name)
         fixed = tuple(rule for rule in rules if rule not in matchers)
         source = Source(kind, place.file.parent, place.file, function.__name__)
-        template = Template(identity, function.__name__, fields, blocks, {None: source}, constraints=fixed)
-        pack = Pack(
-            name, (template,), tuple(ExprMatcher(str(rule), rule) for rule in matchers), OpaqueDispatch(())
+        shown = {rule: label if isinstance(label, str) else str(rule) for rule, label in labels.items()}
+        template = Template(
+            identity,
+            function.__name__,
+            fields,
+            blocks,
+            {None: source},
+            constraints=fixed,
+            constraint_names=shown,
         )
-        self.spec = EngineSpec(identity, name, fields, Signature(symbols, {}), (pack,), place.file.parent)
+        named = [ExprMatcher(shown[rule], rule) for rule in matchers]
+        pack = Pack(name, (template,), tuple(named), OpaqueDispatch(()))
+        self.spec = EngineSpec(identity, name, fields, signature, (pack,), place.file.parent)
         self._choices: dict[Variant, Choice] = {}
         self._configs: dict[
             tuple[Value, ...], tuple[Any, Mapping[str, Any]]
@@ -159,12 +175,15 @@ class Space:
 
     def for_sizes(self, sizes: Iterable[str]) -> EngineSpec:
         """The engine for problems with these integers. Only their names are read, so all processes agree."""
-        workload = guess_workload({name: [_TYPICAL_SIZE] for name in sizes}, self._stored_values())
-        return replace(self.spec, packs=(replace(self.spec.packs[0], dispatch=OpaqueDispatch(workload)),))
+        dispatch = OpaqueDispatch(self.guessed_work(sizes))
+        return replace(self.spec, packs=(replace(self.spec.packs[0], dispatch=dispatch),))
 
-    def _stored_values(self) -> dict[str, list[Value]]:
+    def guessed_work(self, sizes: Iterable[str]) -> Workload:
+        from kernelpick.heuristics.workload_guess import guess_workload
+
         blocks = self.spec.templates[0].blocks
-        return {name: [value for block in blocks for value in block[name]] for name in self.spec.fields}
+        values = {name: [value for block in blocks for value in block[name]] for name in self.spec.fields}
+        return guess_workload({name: [_TYPICAL_SIZE] for name in sizes}, values)
 
 
 def _stored_name(function: Any) -> str:

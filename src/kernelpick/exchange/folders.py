@@ -12,7 +12,7 @@ from pathlib import Path
 from kernelpick.cache.files import names_in, replace_folder, try_writing
 from kernelpick.jit.imports import LIBRARIES
 from kernelpick.variants.descriptors.files import format_json
-from kernelpick.variants.errors import InputError
+from kernelpick.variants.errors import InputError, refusing_unwritable
 
 _STARTER = Path(__file__).with_name("starter")
 _NAME = "local:starter"
@@ -33,12 +33,10 @@ def new_folder(path: Path) -> AbstractContextManager[Path]:
     """Yield a draft, whose contents move to `path` on success. Nothing is overwritten."""
 
     def check() -> None:
-        try:
+        with refusing_unwritable(path):
             if os.path.lexists(path) and (not path.is_dir() or names_in(path)):
                 raise InputError(f"{path} exists already; name a new or empty folder")
             try_writing(path)
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}; name another folder") from None
 
     return replace_folder(path, check)
 

@@ -1,6 +1,5 @@
 """Checking the operations' arguments, and reducing them to what an engine takes."""
 
-import math
 from typing import Any
 
 import torch
@@ -35,6 +34,10 @@ def blame_tensors(operation: str, x: Any, weight: Any, **optional: Any) -> None:
             check_memory([name], [tensor])
 
 
+def is_meta(tensor: Any) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_meta
+
+
 def shape_of(name: str, tensor: Any, *axes: str) -> torch.Size:
     """The shape of a tensor that must have these axes."""
     if not isinstance(tensor, torch.Tensor):
@@ -54,10 +57,10 @@ def check_shape(name: str, tensor: Any, shape: tuple[int, ...], other: str) -> N
 
 
 def as_rows(tensor: Any) -> Any:
-    """Flattens the leading axes. `Size.numel` would fix a dynamic size at its first value."""
+    """Flattens the leading axes."""
     if tensor is None or tensor.dim() == 2:
         return tensor
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    return tensor.flatten(0, -2) if tensor.dim() > 2 else tensor.reshape(1, tensor.shape[-1])
 
 
 def check_count(name: str, value: object, least: int) -> None:

@@ -9,7 +9,8 @@ from torch._C import _is_any_autocast_enabled
 
 from kernelpick.jit.launch_checks import check_memory, is_traced, refuse_tangents
 from kernelpick.ops._checks import as_rows, autocast, blame_tensors
-from kernelpick.ops._warm import Bound, launch
+from kernelpick.ops._flops import count_flops
+from kernelpick.ops._warm import Bound, launch, shown_as
 from kernelpick.runtime.registry import engine
 from kernelpick.variants.errors import InputError
 
@@ -31,7 +32,7 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
             run: Any = _opaque_linear if traced else _Linear.apply
             out = run(x, weight, bias)
         else:
-            if not (traced or x.is_contiguous()):
+            if not (traced or x.is_contiguous() or x.is_meta):
                 check_memory(["x"], [x])  # torch would copy it unchecked
             out = _batched_linear(x, weight, bias)
     except (AttributeError, RuntimeError):
@@ -40,11 +41,12 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     return out
 
 
+@shown_as("linear")
 def _bind(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: None) -> Bound:
     if x.dim() == 2:
         return Bound([x, weight, bias, out], {})
     _check_shapes(x, weight)
-    return Bound([as_rows(x), weight, bias, out], {}, (*x.shape[:-1], len(weight)))
+    return Bound([as_rows(x), weight, bias, out], {}, (*x.shape[:-1], weight.shape[0]))
 
 
 def _check_shapes(x: torch.Tensor, weight: torch.Tensor) -> None:
@@ -66,7 +68,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
         ctx.save_for_backward(x, weight)
-        return engine("gemm")(x, weight, bias)
+        return launch("gemm", _bind, [x, weight, bias, None])
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -103,3 +105,4 @@ def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> N
 
 
 _opaque_linear.register_autograd(partial(_gradients, _opaque_linear), setup_context=_save_operands)
+count_flops("linear", lambda x, weight, bias: 2 * x[0] * x[1] * weight[0])

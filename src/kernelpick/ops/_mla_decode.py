@@ -1,11 +1,13 @@
 """`mla_decode`, which is forward only."""
 
+from math import prod
 from typing import Any
 
 import torch
 
 from kernelpick.jit.launch_checks import is_traced, refuse_gradients
 from kernelpick.ops._checks import check_shape, coarse, expected_length, shape_of
+from kernelpick.ops._flops import count_flops
 from kernelpick.ops._warm import Bound, launch
 from kernelpick.variants.errors import InputError
 
@@ -61,8 +63,9 @@ def _check(
     check_shape("seqlens_k", seqlens_k, (batch,), "q")
 
 
-def _bind(*arguments: Any) -> Bound:
-    q, kv_cache, block_table, seqlens_k, out, length, scale = arguments
+def _bind(
+    q: Any, kv_cache: Any, block_table: Any, seqlens_k: Any, out: Any, length: int, scale: Any
+) -> Bound:
     _check(q, kv_cache, block_table, seqlens_k)
     sizes = {"latent": q.shape[2] - ROTARY, "pages": len(kv_cache), "table_width": block_table.shape[1]}
     return Bound([q, kv_cache, block_table, seqlens_k, out], sizes | {"seqlen_k": length, "scale": scale})
@@ -80,3 +83,6 @@ def _opaque(
     scale: float | None,
 ) -> None:
     launch("mla_decode", _bind, [q, kv_cache, block_table, seqlens_k, out], coarse(length), scale)
+
+
+count_flops("mla_decode", lambda q, *others: 2 * (prod(q) + prod(others[3])) * others[4])

@@ -48,7 +48,7 @@ def rms_norm(
         if len(shape) == 2:
             results: list[torch.Tensor] = run(x, weight, residual, eps)
         else:
-            if not (traced or contiguous):
+            if not (traced or contiguous or x.is_meta):
                 check_memory(["x", "residual"], [x, residual])  # torch would copy them unchecked
             results = [each.view(shape) for each in run(as_rows(x), weight, as_rows(residual), eps)]
     except (AttributeError, RuntimeError):

@@ -40,7 +40,8 @@ def record_call(engine: EngineSpec, problem: Problem, options: PickOptions) -> N
             "layouts": layouts,
             "wishes": options_to_record(engine, options),
         }
-        record_line(engine.name, call)
+        shipped = engine.name.startswith("kernelpick:")
+        record_line(engine.name, call if shipped else call | {"folder": str(engine.folder)})
 
 
 def record_line(name: str, call: Mapping[str, object]) -> None:
@@ -121,7 +122,7 @@ def _is_launch(line: Any) -> bool:
 
 def _append(folder: Path, name: str, suffix: str, line: str) -> None:
     """A line that the file has is not written again."""
-    file = folder.absolute() / (re.sub("[:/]", "-", name) + suffix)
+    file = folder / (re.sub("[:/]", "-", name) + suffix)
     recorded, key = _recorded(file), hash(line.encode())
     try:
         if key not in recorded:

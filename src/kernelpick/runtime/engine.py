@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
@@ -11,13 +12,13 @@ from kernelpick import settings
 from kernelpick.forks import Lock
 from kernelpick.heuristics.pick.rules import for_interpreter
 from kernelpick.heuristics.pick.selector import Explanation, PickOptions, Reorder
-from kernelpick.jit.device import Device, current_device, device_of
-from kernelpick.jit.tensors import arrange, describe, layouts_of
+from kernelpick.jit.device import Device, current_device, device_of, target_of
+from kernelpick.jit.tensors import Described, arrange, describe_call, layouts_of
 from kernelpick.runtime.calls import record_call, show_if_asked
 from kernelpick.runtime.compiling import load_program
 from kernelpick.runtime.pins import environment_options
 from kernelpick.runtime.resolver import Case, Resolver
-from kernelpick.runtime.shapes import NewShape, Traces
+from kernelpick.runtime.shapes import NewShape, Shape, Traces
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError
 from kernelpick.variants.problem import Problem
@@ -28,27 +29,45 @@ if TYPE_CHECKING:
     from kernelpick.jit.plan import Plan
 
 MOST_PLANS = 4096  # kept for calls that come without one
+FIRST_PLANS = 32  # kept whole even if C code launches them, to show what was picked
 _NO_PLAN = "a plan needs a GPU, and there is none; `kernelpick compile` works without one"
-_NO_TARGET = "there is no GPU here, so name a target, such as gfx942 or h100; to a command, give --target"
 
 
-class _Plans(dict[Hashable, "Plan"]):
-    """An engine's plans by call. Those that C code can launch are in `warm` too, under that code's keys."""
+class _Plans(OrderedDict[Hashable, "Plan"]):
+    """An engine's plans by call. What C code needs to launch them is in `warm`, under that code's keys."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.warm: dict[Hashable, Any] = {}
+        self.describe: Callable[[Sequence[Any], Mapping[str, Any]], Described] = describe_call
         # Takes a list of tensors and the rest of the key. Gives the results, or None if it launched nothing.
         self.run: Callable[..., Any] = lambda *_: None
+        self._add = self.run
+        self._declined = False  # whether Python has had to launch
 
-    def run_anew(self, plan: Plan, tensors: list[Any], *others: Any) -> Any:
+    def are_kept(self) -> bool:
+        """While C code takes every call, keeping plans would only cost new shapes time and memory."""
+        return self._declined or len(self) < FIRST_PLANS
+
+    def run_anew(self, plan: Plan, tensors: list[Any], others: Iterable[Any]) -> Any:
         """Launch a call that `run` declined, and have it take the next one like it."""
         if library := plan._library:
-            if not 0 < len(self.warm) < MOST_PLANS:
-                self.warm.clear()
+            if not self.warm:
                 self.run = partial(library.run_plan, self.warm)
-            if (results := library.add_plan(self.warm, plan._for_library(), tensors, *others)) is not None:
+                self.describe = partial(library.describe_call, describe_call)
+                self._add = partial(library.add_plan, self.warm)
+            if (results := self.add(plan._for_library(), tensors, others)) is not None:
                 return results
+        self._declined = True
         return plan._run(tensors, None)
+
+    def add(self, launch: tuple[Any, ...], tensors: list[Any], others: Iterable[Any]) -> Any:
+        """`run`, after making `launch`, which is a plan's `_for_library`, that of such calls."""
+        if len(self.warm) >= MOST_PLANS:
+            # A few at a time: as objects are freed as fast as made, Python never collects garbage.
+            for key in [*self.warm][:32]:
+                self.warm.pop(key, None)
+        return self._add(launch, tensors, *others)
 
     def clear(self) -> None:
         super().clear()
@@ -174,25 +193,28 @@ class Engine:
         values = {name: named.pop(name) for name in [*named] if name in scalars} if named else {}
         arranged, plans = arrange(signature, tensors, named), self._plans
         self._check_call(arranged)
-        if (results := plans.run(arranged, *values, *values.values())) is not None:
+        others = *values, *values.values()
+        if (results := plans.run(arranged, *others)) is not None:
             return results
         try:
-            described = (*[None if tensor is None else describe(tensor) for tensor in arranged],)
+            key = plans.describe(arranged, values)  # the values as given, since checking them takes time
         except (AttributeError, RuntimeError, NotImplementedError):
             self._check_memory(arranged)  # this words the error
             raise
-        key: tuple[Any, ...] = described
-        if values:  # as given, since checking them takes time; with their types, since True == 1
-            key = (key, *values, *values.values(), *map(type, values.values()))
         try:
             plan = plans.get(key)
         except TypeError:  # a list, or else a value that `normalise` refuses
             values = {name: signature.symbols[name].normalise(each) for name, each in values.items()}
             return self(*arranged, **values)
         if plan is None:
-            plan = self._plan_for_call(arranged, described, values)
-            self._remember(plans, key, plan)
-        return plans.run_anew(plan, arranged, *values, *values.values())
+            kept = plans.are_kept()
+            found = self._traces.shortcut(key, None, not kept)
+            if found and not kept and (results := plans.add(found, arranged, others)) is not None:
+                return results
+            plan = found if found and kept else self._plan_for_call(arranged, key, values, None)
+            if kept:
+                self._remember(plans, key, plan)
+        return plans.run_anew(plan, arranged, others)
 
     def __repr__(self) -> str:
         return f"<Engine {self.name}>"
@@ -216,18 +238,19 @@ class Engine:
     def _remember(self, plans: _Plans, key: Hashable, plan: Plan) -> None:
         with self._guard:
             if len(plans) >= MOST_PLANS:
-                del plans[next(iter(plans))]
+                plans.popitem(last=False)
             plans[key] = plan
 
     def _forget_plans(self) -> None:
         # A new dict, so that a plan which another thread is still making goes into the old one.
-        self._plans = _Plans()
+        # It comes last, so that a thread which has the new one follows none of the old traces.
         self._traces = Traces()
+        self._plans = _Plans()
 
     def _plan_for_call(
-        self, tensors: Sequence[Any], described: Sequence[Any], values: Mapping[str, Any]
+        self, tensors: Sequence[Any], described: Described, values: Mapping[str, Any], outputs: Shape
     ) -> Plan:
-        """`described` is what `describe` says of each tensor. A launch checks their storages."""
+        """A launch checks the tensors' storages."""
         shape, options = NewShape(self._traces, described, values), self._defaults
         if not shape.traced:
             self._check_memory(tensors)
@@ -239,9 +262,14 @@ class Engine:
         problem.__dict__["derive"] = shape.derive
         try:
             variant = resolver.plain_pick(problem, options) if shape.traced else None
-            return (variant and shape.plan(variant)) or self._resolve(shape, options, tensors)
+            plan = (variant and shape.plan(variant)) or self._resolve(shape, options, tensors)
         finally:
             del problem.__dict__["derive"]
+        if shape.untraced:
+            shape.learn(plan, options, outputs)
+        if outputs is not None:
+            plan._reshape_outputs(outputs)
+        return plan
 
     def _resolve(self, shape: NewShape, options: PickOptions, tensors: Sequence[Any]) -> Plan:
         problem, resolver, device = shape.case
@@ -251,8 +279,7 @@ class Engine:
             if (plan := shape.plan(variant)) is None:
                 self._check_memory(tensors)
                 program = resolver.lower(variant, problem)
-                plan = load_program(self._spec, program, device)
-                shape.learn_plan(program)
+                plan = shape.load(program)
             return plan
 
         measure = None
@@ -308,13 +335,8 @@ def _checks() -> Any:
     return import_module("kernelpick.jit.launch_checks")
 
 
-def _device(handle: Any, lack: str = _NO_PLAN) -> Device:
+def _device(handle: Any) -> Device:
     device = device_of(handle) if handle else current_device()
     if device is None:
-        raise InputError(lack)
+        raise InputError(_NO_PLAN)
     return device
-
-
-def target_of(name: str | None, handle: Any = None) -> Target:
-    """The one that is named, or else that of the torch device `handle`, or else the current GPU's."""
-    return _device(handle, _NO_TARGET).target if name is None else find_target(name)

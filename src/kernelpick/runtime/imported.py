@@ -48,13 +48,10 @@ class ImportedConfigs:
     def rule(self, values: Row, every_batch: bool) -> PythonMatcher:
         """Refuses those that no file gives for this problem or, if asked, for every batch size of it."""
         held = set(self._held)
-        for (sizes, name, winners), variants in self._files:
-            edges = [0, *(most + 1 for _, most, _ in winners if most is not None)]
-            if sizes.items() <= values.items() and all(
-                isinstance(batch, int)
-                and any(least <= batch and (most is None or batch <= most) for least, most, _ in winners)
-                for batch in (edges if every_batch else [values.get(name)])
-            ):
+        for file, variants in self._files:
+            edges = [0, *(most + 1 for _, most, _ in file.winners if most is not None)]
+            batches = edges if every_batch else [values.get(file.batch)]
+            if file.sizes.items() <= values.items() and all(map(file.at, batches)):
                 held -= variants
         return PythonMatcher(RULE, lambda variant: variant not in held)
 

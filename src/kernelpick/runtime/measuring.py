@@ -16,7 +16,7 @@ from kernelpick.jit.copies import NotCopyableError, bytes_to_copy, copy_argument
 from kernelpick.jit.device import Device
 from kernelpick.jit.parallel import StragglerError, Task, compile_all
 from kernelpick.jit.tensors import torch_dtype
-from kernelpick.jit.timing import Timer, ballast_bytes
+from kernelpick.jit.timing import Timer, ballast_bytes, is_capturing
 from kernelpick.jit.vote import bytes_to_vote, find_wrong
 from kernelpick.runtime.calls import log
 from kernelpick.runtime.compiling import default_compiler, load_program
@@ -234,8 +234,3 @@ class PlanTrials(Trials):
 
     def _launch(self, variant: Variant, copies: Any) -> None:
         self._plan_of(variant)(*copies.values())
-
-
-def is_capturing(interpreted: bool) -> bool:
-    """Timing would ruin a graph that is being captured."""
-    return not interpreted and torch.cuda.is_current_stream_capturing()

@@ -19,7 +19,6 @@ from kernelpick.heuristics.model import Model
 from kernelpick.heuristics.pick.full import BoundModel
 from kernelpick.heuristics.storage import INDEX, load_model
 from kernelpick.jit.backend import INTERPRETER, compiler_versions, context_of, interpreting
-from kernelpick.jit.imports import normalised, reached_files
 from kernelpick.variants.descriptors.files import read_json
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, warn, warn_once
@@ -43,10 +42,14 @@ def shipped_path(engine: EngineSpec, arch: str) -> Path:
 
 def model_paths(engine: EngineSpec, arch: str) -> list[Path]:
     """The installed model, then the one that the engine ships. A folder that cannot be searched has none."""
-    installed = installed_path(engine, arch)
-    for fault in () if os.path.lexists(installed) else misplaced_models([engine]):
+    return list(filter(os.path.exists, (installed_path(engine, arch), shipped_path(engine, arch))))
+
+
+def paths_for_picks(engine: EngineSpec, arch: str) -> list[Path]:
+    """`model_paths`, with a warning if an installed model may have been meant."""
+    for fault in () if os.path.lexists(installed_path(engine, arch)) else misplaced_models([engine]):
         warn_once(fault, fault)
-    return list(filter(os.path.exists, (installed, shipped_path(engine, arch))))
+    return model_paths(engine, arch)
 
 
 def load_models(engine: EngineSpec, target: Target, paths: Sequence[Path]) -> dict[Path, BoundModel]:
@@ -204,6 +207,8 @@ def _kernel_texts(engine: EngineSpec) -> Iterator[_Texts]:
     """
     root = engine.folder
     sources = (each for template in engine.templates for each in template.sources.values())
+    from kernelpick.jit.imports import reached_files
+
     reached = reached_files(root, {(each.path, each.entry) for each in sources if each.path.suffix == ".py"})
     dispatches = {file: file for file in root.rglob("*.udd.json")}
     yield _texts(root, reached | dispatches)
@@ -232,6 +237,8 @@ def _digests(root: Path, texts: _Texts) -> dict[str, str]:
 
 
 def _normalised(file: Path) -> bytes:
+    from kernelpick.jit.imports import normalised
+
     if file.suffix != ".json":
         return normalised(file)
     try:

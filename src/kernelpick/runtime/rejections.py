@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,12 +15,12 @@ from kernelpick.runtime.timings import Measured
 from kernelpick.runtime.winners import problem_text
 from kernelpick.variants.descriptors.files import read_json
 from kernelpick.variants.engine import EngineSpec
-from kernelpick.variants.errors import InputError, KernelpickWarning, check_format, warn_once
+from kernelpick.variants.errors import InputError, check_format, warn, warn_once
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.template import Metadata, Variant
 
 FORMAT = 1
-_SUFFIX = ".rejected.json"
+SUFFIX = ".rejected.json"
 
 
 class Rejection(NamedTuple):
@@ -106,10 +105,8 @@ class Rejections:
             wrong += [
                 (each.row, reason) for each in ([variants[place]] if {*siblings} & {*right} else siblings)
             ]
-            message = (
-                f"{self._engine.name}: rejecting {variants[place]}, which gives a wrong result: {reason}"
-            )
-            warnings.warn(f"{message}. The problem is {problem}", KernelpickWarning, stacklevel=1)
+            fault = f"rejecting {variants[place]}, which gives a wrong result: {reason}"
+            warn(f"{self._engine.name}: {fault}. The problem is {problem}", stacklevel=1)
         if wrong or (self.known and len(right) > 1):
             passed = [each.row for variant in right for each in variant.siblings()]
             check = Check(self._sources()[0], wrong, passed, problem.values, device)
@@ -127,7 +124,7 @@ def read_rejections(
     """
     own, found = _path(engine, arch), []
     with suppress(OSError):
-        for path in sorted(own.parent.glob(f"*{_SUFFIX}")):
+        for path in sorted(own.parent.glob(f"*{SUFFIX}")):
             try:
                 entries = read_file(path) + [it for it in read_file(path, "ended") if it.kernels in sources()]
                 found += [each for each in entries if path == own or each.device == INTERPRETER]
@@ -161,7 +158,7 @@ def store(engine: EngineSpec, arch: str, check: Check) -> None:
 
 
 def _path(engine: EngineSpec, arch: str) -> Path:
-    return installed_path(engine, arch).with_suffix(_SUFFIX)
+    return installed_path(engine, arch).with_suffix(SUFFIX)
 
 
 def read_file(path: Path, part: str = "rejected") -> list[Rejection]:

@@ -15,7 +15,7 @@ from kernelpick.heuristics.general.model import GeneralModel
 from kernelpick.heuristics.model import Model
 from kernelpick.heuristics.pick.counted import MOST_COUNTED, Counted
 from kernelpick.heuristics.pick.full import BoundModel, Source
-from kernelpick.heuristics.pick.rules import has_hints, is_dispatched, packs_for
+from kernelpick.heuristics.pick.rules import has_hints, is_dispatched, packs_for, unchecked_with
 from kernelpick.heuristics.pick.selector import Explanation, PickOptions, Selector
 from kernelpick.jit.backend import (
     CompileError,
@@ -36,9 +36,11 @@ from kernelpick.runtime.stores import bundled, scorer_to_load
 from kernelpick.runtime.timings import Measure, TakeTimes, Times, by_time, shared_times, time_batches
 from kernelpick.runtime.winners import Found, Row, Winners, find_winners, ranked_values, read_winners
 from kernelpick.variants.engine import EngineSpec
+from kernelpick.variants.expr import Env
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import Variant
+from kernelpick.variants.tracing import decide
 
 if TYPE_CHECKING:
     from kernelpick.jit.compiler import Compiled
@@ -85,16 +87,13 @@ class Resolver:
     ) -> None:
         """`forget` drops the front end's warm launches, and is called when a variant is rejected.
 
-        One `for_bundle` ignores the interpreter, and other bundles, so that a stale one can be replaced.
+        One `for_bundle` ignores the interpreter.
         """
         self.spec, self._asked, self._forget, self._for_bundle = spec, target, forget, for_bundle
-        served = settings.bundle_dirs() and not for_bundle
-        self._bundled = bundled(spec, target, self.code) if served else None
-        if self._bundled and not settings.may_compile():
-            self.spec = spec.with_instead(self._bundled.instead)  # it has no binaries for the others
+        self._bundled = bundled(spec, target, self.code) if settings.bundle_dirs() else None
         self.target = self._bundled.target if self._bundled else target
         self.models = self._load_models(
-            self._bundled.models if self._bundled else models.model_paths(spec, target.arch)
+            self._bundled.models if self._bundled else models.paths_for_picks(spec, target.arch)
         )
         self._rejections = Rejections(spec, self.target.arch, lambda: self.sources, self._on_rejection)
         self._selectors: dict[Hashable, Selector] = {}
@@ -130,6 +129,14 @@ class Resolver:
         if self._only_ranks(problem) and not log.isEnabledFor(logging.DEBUG):
             return self.selector(problem).pick(problem, options)
         return None
+
+    def traced_pick(self, problem: Problem, options: PickOptions) -> Variant | None:
+        """An engine's `plain_pick` while nothing is measured or logged, or None if no trace can give it."""
+        if self._imported or self._has_ranges:
+            return None
+        if self._won and decide(self._won.__contains__, self._ranked_key(problem.symbols)):
+            return None
+        return self.selector().traced_pick(problem, options)
 
     def explain(self, problem: Problem, options: PickOptions) -> Explanation:
         decision = self.resolve(problem, options)
@@ -196,7 +203,8 @@ class Resolver:
             files = self._bundled.winners
         else:
             files = find_winners(self.spec.name, self.target.arch, lambda: self.sources, self.device)
-        return Winners([*map(read_winners, files)])
+        tables, context = map(read_winners, files), context_of(self.target)
+        return Winners([each.without(unchecked_with(self.spec, each.triton, context)) for each in tables])
 
     @property
     def rejected_rows(self) -> list[Row]:
@@ -385,6 +393,8 @@ class Resolver:
 
     def _exact_winners(self, problem: Problem) -> Found:
         """A winner holds for the layouts that its problem's symbols name, and else for contiguous tensors."""
+        if not self._has_ranges and self._ranked_key(problem.symbols) not in self._won:
+            return
         for source, row in self.winners.exact([ranked_values(problem)], problem.values):
             plain, given = Problem(problem.signature, problem.symbols), problem.given.items()
             if source == "imported" or all(
@@ -393,6 +403,23 @@ class Resolver:
                 for name, each in given
             ):
                 yield source, row
+
+    @cached_property
+    def _has_ranges(self) -> bool:
+        return any(table.ranges for table in self.winners.tables)
+
+    @cached_property
+    def _won(self) -> set[Hashable]:
+        """The `_ranked_key` of each problem that has a winner in some layout."""
+        stored = ({f"problem.{name}": value for name, value in each} for each in self.winners.problems)
+        return set(map(self._ranked_key, stored))
+
+    @cached_property
+    def _ranked_names(self) -> list[str]:
+        return [f"problem.{name}" for name, each in self.spec.signature.symbols.items() if each.ranked]
+
+    def _ranked_key(self, symbols: Env) -> Hashable:
+        return tuple(map(symbols.get, self._ranked_names))
 
     def _key_winners(self, problem: Problem) -> Found:
         return iter(())

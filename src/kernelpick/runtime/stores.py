@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from kernelpick import settings
 from kernelpick.cache import Bundle, Cache
 from kernelpick.cache.store import SIZE_LIMIT
-from kernelpick.heuristics.scorer.library import built_in
 from kernelpick.jit.backend import compiler_versions
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, warn
@@ -60,7 +59,6 @@ class Bundled(NamedTuple):
     winners: Sequence[Path]
     rejected: Sequence[Metadata]
     general: Path | None  # the general model that chose the leaders to time
-    instead: Sequence[str]  # the packs that had an `instead` when it was built
 
 
 def bundled(engine: EngineSpec, target: Target, code: str | None) -> Bundled | None:
@@ -86,13 +84,15 @@ def bundled(engine: EngineSpec, target: Target, code: str | None) -> Bundled | N
         [bundle.path(name) for name in part.get("winners", ())],
         part["rejected"],
         bundle.path(part["general"]) if "general" in part else None,
-        part.get("instead", ()),
     )
 
 
 def scorer_to_load() -> Path:
     """A bundle's scorer folder if it has a library for this kind of machine, or else the cache's."""
-    folders = (bundle.path(SCORER) for bundle in bundles())
+    if not (folders := [bundle.path(SCORER) for bundle in bundles()]):
+        return scorer_dir()
+    from kernelpick.heuristics.scorer.library import built_in
+
     return next(filter(built_in, folders), scorer_dir())
 
 

@@ -95,21 +95,24 @@ def shared_times(
     return times
 
 
-def mark(conditions: Sequence[object]) -> None:
-    with suppress(OSError):
-        (file := Path(_marker(conditions))).parent.mkdir(parents=True, exist_ok=True)
-        file.touch()
+class Marks:
+    """What has been timed. A mark is an empty file, which is quicker to find than an entry."""
 
+    def __init__(self) -> None:
+        self._folder = str(timings_cache().folder)  # among its value files, so that they are cleared together
 
-def is_marked(conditions: Sequence[object]) -> bool:
-    """A mark is an empty file, which is quicker to look for than an entry."""
-    return os.path.exists(_marker(conditions))  # noqa: PTH110 (Path's raises in a folder that cannot be searched)
+    def add(self, conditions: Sequence[object]) -> None:
+        self._folder = str(timings_cache().folder)  # where the times went, if the setting has changed
+        with suppress(OSError):
+            (file := Path(self._file(conditions))).parent.mkdir(parents=True, exist_ok=True)
+            file.touch()
 
+    def __contains__(self, conditions: Sequence[object]) -> bool:
+        return os.access(self._file(conditions), os.F_OK)
 
-def _marker(conditions: Sequence[object]) -> str:
-    """Among the cache's value files, so that it is cleared with them."""
-    name = digest(_key("mark", conditions))
-    return f"{timings_cache().folder}/{name[:2]}/{name[2:32]}"
+    def _file(self, conditions: Sequence[object]) -> str:
+        name = digest(_key("mark", conditions))
+        return f"{self._folder}/{name[:2]}/{name[2:32]}"
 
 
 def load(kind: str, conditions: Sequence[object]) -> Any:

@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -23,6 +23,7 @@ from kernelpick.variants.errors import NewerFormatError, check_format, warn_once
 from kernelpick.variants.expr import Value
 from kernelpick.variants.limits import load_json, read_bytes
 from kernelpick.variants.problem import Problem
+from kernelpick.variants.template import TEMPLATE, Template
 
 Row: TypeAlias = Mapping[str, Value]  # a problem's values, or a variant's
 Found: TypeAlias = Iterator[tuple[Source, Row]]
@@ -39,6 +40,12 @@ class Ranges(NamedTuple):
     batch: str
     winners: Sequence[tuple[int, int | None, Row]]  # the least and greatest batch, and the variant
 
+    def at(self, size: Value) -> list[Row]:
+        """The winners for this size of the batch."""
+        if not isinstance(size, int):
+            return []
+        return [row for least, most, row in self.winners if least <= size and (most is None or size <= most)]
+
 
 @dataclass
 class Table:
@@ -49,6 +56,13 @@ class Table:
     keys: dict[str, Row] = field(default_factory=dict)  # the best over the problems that share a tuning key
     ranges: list[Ranges] = field(default_factory=list)  # the most specific first
     timings: str | None = None  # a digest of the timings that the table and its model were made from
+    triton: str | None = None  # the version that a sweep checked its winners with
+
+    def without(self, templates: Sequence[Template]) -> "Table":
+        """Less the problems that these templates' variants won."""
+        ids = {str(each.id) for each in templates}
+        kept = {text: row for text, row in self.problems.items() if row.get(TEMPLATE) not in ids}
+        return replace(self, problems=kept)
 
     def encode(self) -> str:
         texts = sorted(set(map(problem_text, [*self.problems.values(), *self.keys.values()])))
@@ -58,6 +72,7 @@ class Table:
             for name, table in {"problems": self.problems, "keys": self.keys}.items()
         }
         head = {"format": FORMAT, "source": self.source, "timings": self.timings}
+        head |= {"triton": self.triton} if self.triton else {}
         body = {"variants": [json.loads(text) for text in texts], **tables, "ranges": self.ranges}
         return json.dumps(head | body, indent=1) + "\n"
 
@@ -83,11 +98,9 @@ class Winners:
         """The winners that were timed on one of a problem's `forms`, then those imported for its `values`."""
         yield from filter(None, (self.problems.get(frozenset(form.items())) for form in forms))
         for table in self.tables:
-            for sizes, name, winners in table.ranges:
-                if sizes.items() <= values.items() and isinstance(batch := values.get(name), int):
-                    for least, most, row in winners:
-                        if least <= batch and (most is None or batch <= most):
-                            yield table.source, row
+            for file in table.ranges:
+                if file.sizes.items() <= values.items():
+                    yield from ((table.source, row) for row in file.at(values.get(file.batch)))
 
     def for_keys(self, keys: Sequence[str]) -> Found:
         return ((table.source, table.keys[key]) for key in keys for table in self.tables if key in table.keys)
@@ -149,7 +162,8 @@ def read_winners(file: Path) -> Table:
             )
             for sizes, batch, own in document.get("ranges", ())
         ]
-        return Table(document.get("source", "tuned"), problems, keys, ranges, document["timings"])
+        triton = str(document["triton"]) if "triton" in document else None
+        return Table(document.get("source", "tuned"), problems, keys, ranges, document["timings"], triton)
     except FileNotFoundError:
         return Table()
     except DAMAGE as error:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,10 +16,11 @@ from kernelpick.heuristics.model import Model
 from kernelpick.heuristics.ranking import rank_rows
 from kernelpick.heuristics.search.protocol import ERROR, OK, REJECTING
 from kernelpick.tables.formats import read_table
-from kernelpick.tables.values import Numbers, Table, as_series, distinct, read_values
+from kernelpick.tables.values import Numbers, Table, as_series, distinct, folded, read_values
 from kernelpick.tables.writing import csv_text
 from kernelpick.variants.errors import InputError, warn
 from kernelpick.variants.expr import Expr, Lit, Op, Ref, Value
+from kernelpick.variants.problem import is_layout_symbol
 
 STATUS = "status"
 _SWEEP_COLUMNS = ("variant_id", "baseline_us", "cost", "spent", "reason")
@@ -34,18 +36,22 @@ def read_timings(
     *,
     like: Mapping[str, Value] | None = None,
     words: Mapping[str, Collection[str]] | None = None,
+    layouts: Collection[str] | None = None,
 ) -> Timings:
     """Read a table whose rows are runs. Failed runs are left out and counted in a warning.
 
     Columns take the names given here, whatever their letter case in the file. `like` has a sample value for
-    columns whose type a model has already fixed, and `words` the strings that it knows in each.
+    columns whose type a model has already fixed, and `words` the strings that it knows in each. Given the
+    `layouts` that a model reads, the table's layout symbols join `problem`.
     """
     table = read_table(Path(path), [*problem, *variant, time, *facts])
+    if layouts is not None:
+        problem = [*problem, *_layout_columns(table, layouts, [*problem, *variant, time, *facts])]
     _check_roles(table, {"problem": problem, "variant": variant, "time": [time], "facts": facts})
     status = _status(table)
     times, decimal = _times(table, time, excused=(status != OK) & (status != ""))
     # In a sweep, "error" is a launch that raised. Other tuners write it for a variant that does not fit.
-    from_sweep = all(table.find(name) is not None for name in _SWEEP_COLUMNS)
+    from_sweep = _is_from_sweep(table)
     rejecting = REJECTING if from_sweep else REJECTING - {ERROR}
     timed, wrong = np.isfinite(times) & (times > 0), np.isin(status, list(rejecting))
     if not timed.any():
@@ -53,10 +59,9 @@ def read_timings(
 
     kept = timed | wrong
     rows = table.take(kept)
-    problems, problem_of = distinct(
-        rows, problem, may_be_empty=False, decimal=decimal, like=like, words=words
-    )
-    variants, variant_of = distinct(rows, variant, may_be_empty=True, decimal=decimal, like=like, words=words)
+    read = partial(distinct, rows, gaps_are_null=from_sweep, decimal=decimal, like=like, words=words)
+    problems, problem_of = read(problem, may_be_empty=False)
+    variants, variant_of = read(variant, may_be_empty=True)
     timings = Timings(
         problems=problems,
         variants=variants,
@@ -72,6 +77,17 @@ def read_timings(
             f"with no time above 0 (the first is {table.unit} {table.lines[timed.argmin()]})"
         )
     return timings.take(timed[kept])
+
+
+def _is_from_sweep(table: Table) -> bool:
+    return all(table.find(name) is not None for name in _SWEEP_COLUMNS)
+
+
+def _layout_columns(table: Table, known: Collection[str], named: Collection[str]) -> list[str]:
+    """The table's layout symbols that are not `named`, spelt as in `known` if they are there."""
+    headings = {folded(name): name for name in table.header if is_layout_symbol(folded(name))}
+    spelt = {folded(name): name for name in known}
+    return [spelt.get(key, name) for key, name in headings.items() if key not in map(folded, named)]
 
 
 def _check_roles(table: Table, roles: Mapping[str, Sequence[str]]) -> None:
@@ -126,10 +142,12 @@ class ModelColumns(NamedTuple):
     problem: dict[str, Value]
     variant: dict[str, Value]
     words: dict[str, set[str]]
+    layouts: set[str]  # the layout symbols that it reads, which a table need not have
 
 
 def columns_of(model: Model) -> ModelColumns:
-    columns = ModelColumns({}, {}, {})
+    read = {name.removeprefix("problem.") for feature in model.ranker.features for name in feature.refs}
+    columns = ModelColumns({}, {}, {}, set(filter(is_layout_symbol, read)))
     problem = ((name.removeprefix("problem."), value) for name, value in _compared(model.in_range))
     variant = (item for each in (*model.shortlist, *model.rejected) for item in each.items())
     for samples, values in (columns.problem, problem), (columns.variant, variant):
@@ -161,11 +179,13 @@ class Picked(NamedTuple):
 
 
 def pick_rows(model: Model, path: Path) -> Picked:
-    """The chosen row of each problem, in order of first appearance. Only the model's own columns are read."""
-    problem, variant, words = columns_of(model)
+    """The chosen row of each problem, in order of first appearance, by the model's columns and layouts."""
+    problem, variant, words, layouts = columns_of(model)
     table = read_table(path, [*problem, *variant])
-    problems, problem_of = distinct(table, list(problem), may_be_empty=False, like=problem, words=words)
-    variants, variant_of = distinct(table, list(variant), may_be_empty=True, like=variant, words=words)
+    symbols = [*problem, *_layout_columns(table, layouts, [*problem, *variant])]
+    read = partial(distinct, table, gaps_are_null=_is_from_sweep(table), words=words)
+    problems, problem_of = read(symbols, may_be_empty=False, like=problem)
+    variants, variant_of = read(list(variant), may_be_empty=True, like=variant)
     # A repeated row is one candidate.
     rows = np.sort(np.unique(problem_of * len(variants) + variant_of, return_index=True)[1])
     offered = Timings(

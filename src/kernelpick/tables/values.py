@@ -16,6 +16,7 @@ from kernelpick.variants.dtypes import dtype_name
 from kernelpick.variants.errors import InputError, suggest, warn
 from kernelpick.variants.expr import Value
 from kernelpick.variants.fields import Field
+from kernelpick.variants.problem import is_layout_symbol
 
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f]|\x1b\\[[0-9;]*m")
 FLAGS = {"true": True, "false": False, "yes": True, "no": False}
@@ -213,6 +214,7 @@ def distinct(
     names: Sequence[str],
     *,
     may_be_empty: bool,
+    gaps_are_null: bool = False,
     decimal: str | None = None,
     like: Mapping[str, Value] | None = None,
     words: Mapping[str, Collection[str]] | None = None,
@@ -225,8 +227,9 @@ def distinct(
     columns = {}
     for name in names:
         cells = table.column(table.place(name))
-        values = read_values(cells, decimal, (like or {}).get(name))
-        _check_gaps(cells, values, may_be_empty)
+        values = read_values(cells, decimal, (like or {}).get(name, () if _lists_axes(name, cells) else None))
+        if not (gaps_are_null or is_layout_symbol(name)):  # a contiguous tensor's layout is left empty
+            _check_gaps(cells, values, may_be_empty)
         values = _spelt_alike(cells, values, (words or {}).get(name, ()))
         numbered: dict[Value, int] = {}
         codes = np.array([numbered.setdefault(value, len(numbered)) for value in values])[cells.codes]
@@ -237,6 +240,10 @@ def distinct(
         name: as_series([values[c] for c in codes[firsts]]) for name, (values, codes) in columns.items()
     }
     return pd.DataFrame(series), places
+
+
+def _lists_axes(name: str, cells: Cells) -> bool:
+    return is_layout_symbol(name) and any(text.startswith(("[", "(")) for text in cells.texts)
 
 
 def _spelt_alike(cells: Cells, values: list[Value], known: Collection[str]) -> list[Value]:

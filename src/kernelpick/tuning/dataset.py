@@ -1,7 +1,6 @@
 """The timings that models are fitted to and evaluated on: from sweeps, from `tune`, or from a table."""
 
 import hashlib
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -28,7 +27,7 @@ from kernelpick.tables.timings import ModelColumns, columns_of, read_timings
 from kernelpick.tuning.sweep import folder as sweep
 from kernelpick.tuning.sweep.space import field_values, swept_packs
 from kernelpick.variants.engine import EngineSpec
-from kernelpick.variants.errors import InputError, KernelpickWarning
+from kernelpick.variants.errors import InputError, warn
 from kernelpick.variants.expr import Value
 from kernelpick.variants.fields import Field
 from kernelpick.variants.target import Target, find_target
@@ -132,7 +131,7 @@ def from_records(records: Sequence[Record], files: Sequence[Path]) -> Dataset:
     places = {text: place for place, text in enumerate(sorted(problems))}
     outcomes, rejected = [], set()
     with suppress(InputError):  # a config that was wrong on one problem may have times from others
-        entries = rejections.read_file(files[0].parent.parent / f"{records[0].target.arch}.rejected.json")
+        entries = rejections.read_file(files[0].parent.parent / (records[0].target.arch + rejections.SUFFIX))
         rejected = {problem_text(e.variant) for e in entries if e.kernels == records[0].origin["kernels"]}
     for record in records:
         place = places[problem_text(record.problem)]
@@ -168,7 +167,7 @@ def for_engine(dataset: Dataset, engine: EngineSpec, fixed: Mapping[str, str], *
         message = f"{engine.name} lacks {len(unknown)} of {len(rows)} variants, such as {rows[unknown[0]]}"
         if len(unknown) == len(rows):
             raise InputError(f"{message}; its fields are {', '.join(engine.fields)}")
-        warnings.warn(f"{message}; their rows are left out", KernelpickWarning, stacklevel=2)
+        warn(f"{message}; their rows are left out")
     timings = replace(
         timings.take(~np.isin(timings.variant, unknown)),
         problems=pd.DataFrame(problems),
@@ -217,8 +216,7 @@ def _read_tuned(files: Sequence[Path], target: Target | None, model: Model | Non
     if len(keys) > 1:
         patterns = {key: min(series[key]).with_suffix("").with_suffix(f".*{FILED}") for key in keys}
         used, others = patterns.pop(chosen), " or ".join(map(str, patterns.values()))
-        message = f"using the latest timings, {used}; for another source or GPU, name {others}"
-        warnings.warn(message, KernelpickWarning, stacklevel=2)
+        warn(f"using the latest timings, {used}; for another source or GPU, name {others}")
     own = series[chosen]
     # A first call times only the leaders, so `tune`'s times of the same problem take its place.
     tuned = [record for file in sorted(own) if not is_first_calls(file) for record in own[file]]
@@ -229,7 +227,7 @@ def _read_tuned(files: Sequence[Path], target: Target | None, model: Model | Non
 
 
 def _read_table(path: Path, columns: Columns, target: Target | None, model: Model | None) -> Dataset:
-    known = columns_of(model) if model else ModelColumns({}, {}, {})
+    known = columns_of(model) if model else ModelColumns({}, {}, {}, set())
     problem, variant = columns.problem or [*known.problem], columns.variant or [*known.variant]
     needed = {"--problem": problem, "--variant": variant, "--time": columns.time}
     if not (problem and variant and columns.time):
@@ -240,5 +238,8 @@ def _read_table(path: Path, columns: Columns, target: Target | None, model: Mode
             raise InputError("there is no GPU here, so give --target, such as gfx942 or h100")
         target = known_gpu.target
     like, words = known.problem | known.variant, known.words
-    timings = read_timings(path, problem, variant, columns.time, columns.facts, like=like, words=words)
+    layouts = None if columns.problem else known.layouts
+    timings = read_timings(
+        path, problem, variant, columns.time, columns.facts, like=like, words=words, layouts=layouts
+    )
     return Dataset(timings, target)

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -16,9 +16,10 @@ from kernelpick.heuristics.fitting.evaluation import MODEL, Picks, evaluate_mode
 from kernelpick.heuristics.fitting.fit import LEAST_PROBLEMS, check_fittable, fit
 from kernelpick.heuristics.fitting.timings import Timings
 from kernelpick.heuristics.model import Model, range_of, shortfall
+from kernelpick.heuristics.pick.rules import opt_in_gluon
 from kernelpick.heuristics.pick.selector import Selector
 from kernelpick.heuristics.storage import check_destination, load_model, save_model
-from kernelpick.jit.backend import context_of
+from kernelpick.jit.backend import INTERPRETER, context_of
 from kernelpick.runtime import winners
 from kernelpick.runtime.models import installed_path, open_model, shipped_path
 from kernelpick.runtime.rejections import rejected_variants
@@ -108,13 +109,16 @@ def _is_narrower(model: Model, old: Model) -> bool:
     return len(sources) < 2 and shortfall(model.in_range, old.in_range) > MOST_SHORTFALL
 
 
+def refuse_interpreted(origin: Mapping[str, object]) -> None:
+    """For `fit --install`, unless it is forced."""
+    if origin.get("device") == INTERPRETER:
+        raise InputError("the interpreter's times say nothing of a GPU; give -o, or add --force")
+
+
 def check_install(dataset: Dataset, destination: Path, *, force: bool) -> None:
     """Raise now whatever would stop `install` later."""
     check_fittable(dataset.timings.merged())
-    try:
-        check_destination(destination)
-    except OSError as error:
-        raise InputError(f"cannot write {destination}: {error.strerror}; choose another folder") from None
+    check_destination(destination)
     if force or not _is_taken(destination):
         return
     try:
@@ -141,7 +145,10 @@ def install_winners(dataset: Dataset, engine: EngineSpec) -> int:
     variants = [engine.find(row, context) for row in timings.records("kernel")]
     unusable = {None, *rejected_variants(engine, target.arch), *(variants[row] for row in timings.rejected)}
     with file_lock(file.parent):
-        known = {text: engine.find(row, context) for text, row in winners.read_winners(file).problems.items()}
+        earlier, triton = winners.read_winners(file), origin.get("triton")
+        if earlier.triton != triton:  # the file is about to vouch for its winners under this version
+            earlier = earlier.without(opt_in_gluon(engine))
+        known = {text: engine.find(row, context) for text, row in earlier.problems.items()}
         for rows in timings.by_problem():
             timed = [variants[row] for row in timings.variant[rows[np.argsort(timings.time[rows])]]]
             best = next((each for each in timed if each not in unusable), None)
@@ -152,7 +159,7 @@ def install_winners(dataset: Dataset, engine: EngineSpec) -> int:
                 if best and (dataset.exhaustive or rivals <= set(timed)):
                     known[text], stored = best, stored + 1
         kept = {text: variant.row for text, variant in known.items() if variant and variant not in unusable}
-        winners.save_winners(file, winners.Table("swept", kept))
+        winners.save_winners(file, winners.Table("swept", kept, triton=triton))
     return stored
 
 

@@ -200,11 +200,9 @@ def _references(folder: Folder) -> Iterator[tuple[type[Descriptor], UUID, Place]
     for pack in folder.all(Kdp):
         kdp, place = pack.descriptor, pack.place
         yield Ued, kdp.engine, place / "engine"
-        for way, here in (kdp, place), (kdp.instead, place / "instead"):
-            if way:
-                yield Udd, way.dispatch, here / "dispatch"
-                for index, matcher in enumerate(way.matchers):
-                    yield Umd, matcher, here / "matchers" / index
+        yield Udd, kdp.dispatch, place / "dispatch"
+        for index, matcher in enumerate(kdp.matchers):
+            yield Umd, matcher, place / "matchers" / index
         for index, entry in enumerate(kdp.kernelDescriptors):
             if wanted := as_id(entry):
                 yield Ukd, wanted, place / "kernelDescriptors" / index

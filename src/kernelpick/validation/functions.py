@@ -48,8 +48,9 @@ def check_functions(path: Path) -> tuple[list[Checked], list[Finding]]:
             from kernelpick.decorated.api import template  # it imports torch and Triton
 
             try:
+                made = template(*args, **kwargs)(_stub(node, file))
                 checked.append(
-                    check_spec(name, template(*args, **kwargs)(_stub(node, file))._runner.space.spec)
+                    check_spec(name, made._spec if isinstance(made, Engine) else made._runner.space.spec)
                 )
             except (ValueError, TypeError, AttributeError, SyntaxError) as error:
                 findings.append(Finding("fault", file, line, str(error)))

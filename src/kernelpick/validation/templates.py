@@ -19,10 +19,9 @@ from kernelpick.variants.engine import EngineSpec, Pack
 from kernelpick.variants.errors import InputError, closest, listing, suggest
 from kernelpick.variants.expr import Expr, op
 from kernelpick.variants.target import TARGETS, Target
-from kernelpick.variants.template import Source, Template
+from kernelpick.variants.template import COMPILER_OPTIONS, Source, Template
 
-# The full list depends on the compiler's version and the arch, so only a near miss of these is a fault.
-_OPTIONS = ("num_warps", "num_stages", "num_ctas", "waves_per_eu", "matrix_instr_nonkdim", "kpack", "maxnreg")
+# A compiler's options depend on its version and the arch, so only a near miss of a usual one is a fault.
 _NEAR = 0.8
 _MOST_POINTS = 1_000_000  # of a template whose options are checked on every target
 # Triton's options that the other vendor's back end lacks.
@@ -47,7 +46,7 @@ def check_kernels(engine: EngineSpec, places: Mapping[object, Place], ued: Place
         with (ued / "host").blamed():
             reader.module(engine.host)
     absent = []
-    for pack in (way for each in engine.packs for way in each.ways):
+    for pack in engine.packs:
         checked = set()
         for name, source in (item for template in pack.templates for item in template.sources.items()):
             if source.kind not in COMPILED_KINDS:
@@ -105,7 +104,7 @@ def _check_dispatch(
             else:
                 place.report(f"nothing fills the parameter {each!r} of {where}; {fix}")
         for option in launch.options:
-            if option not in _OPTIONS and (meant := closest(option, _OPTIONS, _NEAR)):
+            if option not in COMPILER_OPTIONS and (meant := closest(option, COMPILER_OPTIONS, _NEAR)):
                 (place / "options" / option).report(f"unknown option {option!r}; did you mean {meant!r}?")
 
 
@@ -113,7 +112,9 @@ def _check_options(pack: Pack, launch: LaunchFormula, place: Place) -> None:
     """Note each option that some variant sets on a known target whose compiler lacks it."""
     rules = [launch.when, *(each.criteria for each in pack.matchers if isinstance(each, ExprMatcher))]
     for option, value in launch.options.items():
-        if not _is_static(value) or (option not in _OPTIONS and closest(option, _OPTIONS, _NEAR)):
+        if not _is_static(value) or (
+            option not in COMPILER_OPTIONS and closest(option, COMPILER_OPTIONS, _NEAR)
+        ):
             continue
         conditions = [op("present", value), *filter(_is_static, rules)]
         for template, target in product(pack.templates, TARGETS.values()):

@@ -15,6 +15,7 @@ from kernelpick.variants.errors import InputError, suggest
 from kernelpick.variants.expr import Value
 from kernelpick.variants.fields import FIELD_TYPES, Field
 from kernelpick.variants.target import TARGETS, Target
+from kernelpick.variants.template import COMPILER_OPTIONS
 
 BATCH = "M"  # the size that both projects look a config up by
 MAX_KEYS = 256  # among a family's configs
@@ -26,7 +27,6 @@ DEFAULTS: Mapping[str, Mapping[str, int]] = {
     "nvidia": {"num_warps": 4, "num_stages": 3, "num_ctas": 1},
 }
 _ALWAYS = ("num_warps", "num_stages")
-_OPTIONS = {*DEFAULTS["amd"], "maxnreg"}
 _NAMED_BOUNDS = {"small_M": 255, "medium_M": 1023}
 _PAIR = re.compile(r"([A-Za-z_]\w*)=(\[[^\]]*\]|[^,=]*?(?=,|-\w+=|$))", re.ASCII)
 _RANGE = re.compile(r"\W*\d|(?i:M_[LG]EQ)|(small|medium|large)_M$")  # a key that is meant as a range of M
@@ -76,7 +76,7 @@ class Family:
             if len(known) > 1 and known != {int, float}:
                 found = " and ".join(sorted(FIELD_TYPES[kind] for kind in known))
                 raise InputError(f"{self.files[0]} and its like: {name} is both {found}; give it one type")
-            kind = float if len(known) > 1 else next(iter(known), int if name in _OPTIONS else str)
+            kind = float if len(known) > 1 else next(iter(known), int if name in COMPILER_OPTIONS else str)
             nullable = {"nullable": True} if type(None) in kinds else {}
             entries.append({"name": name, "type": FIELD_TYPES[kind], **nullable})
         return entries
@@ -209,7 +209,9 @@ def _tables(body: Any, place: Place, sizes: Mapping[str, int]) -> Iterator[tuple
     # Named cases that take other constants belong to other kernels.
     kernels: dict[frozenset[str], list[Winner]] = {}
     for key, config in configs.items():
-        kernels.setdefault(frozenset(config.keys() - _OPTIONS), []).append(Winner(config, sizes, case=key))
+        kernels.setdefault(frozenset(config.keys() - COMPILER_OPTIONS), []).append(
+            Winner(config, sizes, case=key)
+        )
     for cases in kernels.values():
         yield place.path if len(kernels) == 1 else f"{place.path}.{cases[0].case}", cases
 
@@ -221,7 +223,7 @@ def _config(entry: Mapping[str, Any], place: Place) -> Config:
                 raise InputError("a config's key must be made of letters, digits and underscores")
             if value is not None and type(value) not in FIELD_TYPES:
                 raise InputError("a config's value must be a number, a string, a flag or null")
-            kind = "int" if name in _OPTIONS else FIELD_TYPES.get(type(value), "int")
+            kind = "int" if name in COMPILER_OPTIONS else FIELD_TYPES.get(type(value), "int")
             Field(name, kind, nullable=True).normalise(value)
     return dict(entry)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from sklearn.ensemble import HistGradientBoostingRegressor
+from threadpoolctl import threadpool_limits
 
 from kernelpick.exchange.hipdnn.launches import LEFT_TO_THE_DEVICE, lowered
 from kernelpick.exchange.hipdnn.tree_data import LEAF, Tree
@@ -110,11 +111,13 @@ def distil(
         min_samples_leaf=1 + len(rows) // 20_000,
         early_stopping=False,
         random_state=0,
-    ).fit(numbers(rows), -np.log1p(lag[rows] / SHARPNESS))
+    )
     fidelity = None
-    if len(rows := np.flatnonzero(held_out)):
-        picks = pd.Series(booster.predict(numbers(rows)), rows).groupby(pairs.problem[rows]).idxmax()
-        fidelity = round(float(np.exp(-lag[picks.to_numpy(np.intp)].mean())), 4)
+    with threadpool_limits(1):  # on a busy machine, OpenMP's threads wait for each other at every split
+        booster.fit(numbers(rows), -np.log1p(lag[rows] / SHARPNESS))
+        if len(rows := np.flatnonzero(held_out)):
+            picks = pd.Series(booster.predict(numbers(rows)), rows).groupby(pairs.problem[rows]).idxmax()
+            fidelity = round(float(np.exp(-lag[picks.to_numpy(np.intp)].mean())), 4)
     nodes = [each.nodes for (each,) in booster._predictors]  # scikit-learn has no public way to read them
     splits = np.concatenate([each["feature_idx"][each["is_leaf"] == 0] for each in nodes])
     if not len(used := np.unique(splits)):
@@ -129,7 +132,7 @@ def neighbours(problems: Sequence[Problem]) -> Iterator[Problem]:
     for place in range(NEIGHBOURS):
         problem = problems[place % len(problems)]
         values = dict(problem.values)
-        for name, size in problem.values.items():
+        for name, size in problem.declared_values.items():
             if (
                 type(size) is int
                 and size > 1

@@ -18,7 +18,7 @@ from kernelpick.exchange.hipdnn.heuristic import Heuristic
 from kernelpick.exchange.hipdnn.launches import Formulas, NotExportableError, conditions_of, dispatch_of
 from kernelpick.heuristics.pick.rules import PickOptions
 from kernelpick.heuristics.storage import features_hash
-from kernelpick.jit.backend import Binary, CompileError, compiler_versions, context_of, lower
+from kernelpick.jit.backend import Binary, CompileError, compiler_versions, lower
 from kernelpick.runtime.compiling import compile_program, default_compiler
 from kernelpick.runtime.engine import Engine
 from kernelpick.variants.dispatch import ExprDispatch
@@ -136,7 +136,6 @@ def _candidates(
 def _builder(engine: EngineSpec, variant: Variant, problem: Problem, target: Target) -> Callable[[], Kernel]:
     """The kernel's source is imported here, and not by the threads that then compile it."""
     pack = next(pack for pack in engine.packs if variant.template in pack.templates)
-    pack = pack.way_for(problem, context_of(target))
     program, dispatch = lower(engine, variant, problem, target), pack.dispatch
     if not program.steps:
         raise InputError(f"the problem {problem} is empty, so there is nothing to compile; give another")
@@ -207,7 +206,9 @@ class Export:
             self.shared("kdp", f"{name}.{members[0][:8]}", body)
         matchers = sorted({each for _, _, *own in packs for each in own})
         ranking = self.ranking(heuristic, matchers) if heuristic else {}
-        write_json(self.folder / "engine.ued.json", self.ued() | ranking)
+        write_json(
+            self.folder / "engine.ued.json", self.ued(heuristic.features if heuristic else ()) | ranking
+        )
         return ukds
 
     def ranking(self, heuristic: Heuristic, matchers: Sequence[str]) -> dict[str, Any]:
@@ -248,15 +249,17 @@ class Export:
         cases = ((op("==", stored, text), value) for text, value in values.items())
         return op("if", *itertools.chain(*cases), None)
 
-    def ued(self) -> dict[str, Any]:
-        signature = self.engine.signature
+    def ued(self, features: Sequence[Expr]) -> dict[str, Any]:
+        """Its provenance lists what the graph match must publish, with the layouts that `features` read."""
+        signature, read = self.engine.signature, {name for each in features for name in each.refs}
+        layouts = {name: each for name, each in signature.layout_symbols.items() if f"problem.{name}" in read}
         tensors = {
             name: {"shape": [dim.to_json() for dim in spec.shape], "dtype": spec.dtype.to_json()}
             for name, spec in signature.tensors.items()
         }
         symbols = {
             name: {"type": each.type, "enum": each.enum, "minimum": each.minimum}
-            for name, each in signature.symbols.items()
+            for name, each in {**signature.symbols, **layouts}.items()
         }
         return {
             "version": "1.0",

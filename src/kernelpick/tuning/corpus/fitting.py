@@ -15,9 +15,9 @@ from kernelpick.heuristics.fitting.general import (
     held_out,
     overall,
 )
-from kernelpick.heuristics.general.model import GeneralModel, save_general
+from kernelpick.heuristics.general.model import GeneralModel, load_general, save_general
 from kernelpick.jit.backend import INTERPRETER
-from kernelpick.runtime.models import general_path
+from kernelpick.runtime.models import find_general, general_path
 from kernelpick.tuning.corpus import timings
 from kernelpick.tuning.corpus.examples import examples_of
 from kernelpick.variants.counts import Array
@@ -64,7 +64,30 @@ def fit_files(files: Sequence[Path], present: GeneralModel | None, *, force: boo
     replaces, summary = _verdict(origin, present.origin, scores) if present else (True, "there was no model")
     labels = [f"best_of_{tries}" if tries > 1 else "first_pick" for tries in TRIES]
     figures = {name: dict(zip(labels, each.round(3).tolist(), strict=True)) for name, each in scores.items()}
-    return Fitted(model, figures, replaces or force, summary + ", but it was forced" * (force > replaces))
+    if force and not replaces:
+        replaces, summary = True, f"{summary}, but it was forced"
+    return Fitted(model, figures, replaces, summary)
+
+
+def fit_into(files: Sequence[Path], out: Path | None, *, force: bool, seed: int) -> Fitted:
+    """Write a model to `out`, or else install it, unless the one that it would replace is better."""
+    present = None
+    if not out:
+        present = find_general(origin_of(files)["arch"])[1]
+    elif out.exists():
+        try:
+            present = load_general(out)
+        except InputError:
+            if not force:
+                raise InputError(
+                    f"{out} is no general model of this release; change -o, or add --force"
+                ) from None
+    fitted = fit_files(files, present, force=force, seed=seed)
+    if fitted.replaces and out:
+        save_general(fitted.model, out)
+    elif fitted.replaces:
+        install(fitted.model)
+    return fitted
 
 
 def _scores(

@@ -4,9 +4,11 @@ A cluster has `devices`, as `open_device` describes them, and holds each alone. 
 at once. Its `compile` and `measure` return futures.
 """
 
+import gc
 import math
 import os
 import queue
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -164,6 +166,25 @@ class DaskCluster:
 
 
 Cluster: TypeAlias = LocalCluster | DaskCluster
+
+
+@contextmanager
+def open_cluster(dask: str | None, compile_timeout: float = math.inf) -> Iterator[Cluster]:
+    def on_wait(what: str) -> None:
+        print(f"Waiting for {what}; the budget has not started.", file=sys.stderr)
+
+    cluster = DaskCluster(dask, on_wait) if dask else LocalCluster(on_wait, compile_timeout)
+    # The threads that feed the devices would wait 5 ms for the GIL at every message, and up to half a second
+    # for a full garbage collection.
+    interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
+    sys.setswitchinterval(0.0002)
+    gc.set_threshold(*thresholds[:2], 100 * thresholds[2])
+    try:
+        with closing(cluster):
+            yield cluster
+    finally:
+        sys.setswitchinterval(interval)
+        gc.set_threshold(*thresholds)
 
 
 @contextmanager

@@ -41,7 +41,7 @@ class Row(NamedTuple):
 class Job(NamedTuple):
     """One batch, as a device receives it."""
 
-    engine: str  # its folder, or the name of a kernel of the corpus
+    engine: str  # its address, or the name of a kernel of the corpus
     place: int  # of the problem, among the sweep's
     problem: Mapping[str, Value]
     rows: list[Row]

@@ -35,11 +35,13 @@ class Host:
     def __init__(self, engine: EngineSpec) -> None:
         engine.signature.check_runnable()
         if engine.host is None:
-            raise InputError(f"{engine.name} has no 'host' in its *.ued.json, so it has no inputs to run on")
+            lack = "host.py beside its function" if engine.function else "'host' in its *.ued.json"
+            raise InputError(f"{engine.name} has no {lack}, so it has no inputs to run on")
         self.path = engine.host
         self.engine = engine
         self._module = import_file(engine.folder, engine.host)
         self.error_floor: float = getattr(self._module, "ERROR_FLOOR", DEFAULT_ERROR_FLOOR)
+        self.times_baseline: bool = self.has("baseline") and getattr(self._module, "TIME_BASELINE", True)
 
     def has(self, function: str) -> bool:
         return hasattr(self._module, function)

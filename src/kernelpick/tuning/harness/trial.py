@@ -8,21 +8,20 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache, partial
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 
-from kernelpick.heuristics.search.protocol import ERROR, OK, UNCHECKED, WRONG
-from kernelpick.jit.backend import Binary, Request, backend, compiler_versions
+from kernelpick.heuristics.search.protocol import COMPILE_ERROR, ERROR, OK, UNCHECKED, WRONG
+from kernelpick.jit.backend import Binary, CompileError, Request, backend, compiler_versions
 from kernelpick.jit.device import Device, current_device, gpus_left_out
 from kernelpick.jit.plan import Launcher, make_launcher
 from kernelpick.jit.timing import Timer
 from kernelpick.jit.worker import note
+from kernelpick.runtime import registry
 from kernelpick.tuning.harness.device_worker import Job, Reading
 from kernelpick.tuning.harness.host import Expected, Host, Vote, checksums, poison
-from kernelpick.variants.descriptors.build import load_engine
 from kernelpick.variants.errors import InputError
 
 SEEDS = 3  # on which a variant's binaries are checked before their first timing
@@ -38,7 +37,7 @@ _WROTE_INPUT = "it changed a tensor that it may only read"
 _host_served: dict[str, bool] = {}  # by problem
 _binaries: dict[Request, Binary] = {}
 _timer = cache(Timer)
-_host = cache(lambda folder: Host(load_engine(Path(folder))))
+_host = cache(lambda address: Host(registry.load(address)))
 
 
 def open_device(index: int) -> dict[str, Any]:
@@ -196,7 +195,7 @@ class Trial:
                 passed += row in self._launchers
 
     def _time_baseline(self, count: int) -> None:
-        if self._host.has("baseline"):
+        if self._host.times_baseline:
             inputs = {name: tensor for name, tensor in self._tensors.items() if self._specs[name].read}
             baseline = partial(self._host.call, "baseline", self.problem.declared_values, inputs)
             try:
@@ -225,6 +224,8 @@ class Trial:
             yield
         except torch.OutOfMemoryError:
             raise
+        except CompileError as error:  # it cannot be loaded here, which says nothing of its results
+            self._drop([row], COMPILE_ERROR, str(error))
         except Exception as error:
             if not self._device.interpreted:
                 torch.cuda.synchronize()  # raises again if the device is lost, which ends this process

@@ -22,13 +22,11 @@ from typing import Any
 
 from kernelpick import settings
 from kernelpick.cache.files import replace_file
-from kernelpick.heuristics.general.model import load_general, save_general
-from kernelpick.jit.backend import INTERPRETER
 from kernelpick.runtime import registry
-from kernelpick.runtime.models import find_general, general_path, installed_path, shipped_path
+from kernelpick.runtime.models import general_path, installed_path, shipped_path
 from kernelpick.tuning.corpus import fitting, timings
 from kernelpick.tuning.dataset import read_sweeps
-from kernelpick.tuning.install import install, install_winners
+from kernelpick.tuning.install import install, install_winners, refuse_interpreted
 from kernelpick.tuning.sweep.folder import RESULT, SETTINGS, TIMINGS, RunFolder
 from kernelpick.variants.descriptors.files import read_json
 from kernelpick.variants.errors import InputError, KernelpickError, check_format
@@ -113,8 +111,8 @@ def fit_archive(file: Path, out: Path | None, *, force: bool, seed: int) -> dict
     """Fit a model to each part, into the models folder `out` or the user's. One failure stops no other."""
     with TemporaryDirectory() as scratch:
         folder = _unpack(file, Path(scratch))
-        if not (out or force) and read_json(folder / REPORT).get("device") == INTERPRETER:
-            raise InputError("the interpreter's times say nothing of a GPU; give -o, or add --force")
+        if not (out or force):
+            refuse_interpreted(read_json(folder / REPORT))
         parts = {each.parent.name: partial(_fit_sweep, each.parent) for each in folder.glob(f"*/{SETTINGS}")}
         if files := sorted(folder.glob(f"{CALIBRATION}/*.jsonl")):
             parts["general"] = partial(_fit_general, files)
@@ -155,22 +153,15 @@ def _fit_sweep(folder: Path, out: Path | None, force: bool, seed: int) -> dict[s
     with suppress(InputError):  # it may be its owner's own
         engine = None if out else registry.engine(name)._spec
     place = _under(out, installed_path(name, arch))
-    verdict = install(
-        dataset, place, *([shipped_path(engine, arch)] if engine else []), force=force, seed=seed
-    )
+    rivals = [shipped_path(engine, arch)] if engine else []
+    verdict = install(dataset, place, *rivals, force=force, seed=seed)
     winners = {"exact_winners": install_winners(dataset, engine)} if engine else {}
     return {"model": str(place), "replaced": verdict.replaced, "summary": verdict.summary, **winners}
 
 
 def _fit_general(files: list[Path], out: Path | None, force: bool, seed: int) -> dict[str, Any]:
-    arch = fitting.origin_of(files)["arch"]
-    place = _under(out, general_path(arch))
-    present = find_general(arch)[1] if not out else load_general(place) if place.exists() else None
-    fitted = fitting.fit_files(files, present, force=force, seed=seed)
-    if fitted.replaces and out:
-        save_general(fitted.model, place)
-    elif fitted.replaces:
-        fitting.install(fitted.model)
+    place = _under(out, general_path(fitting.origin_of(files)["arch"]))
+    fitted = fitting.fit_into(files, place if out else None, force=force, seed=seed)
     return {"model": str(place), "replaced": fitted.replaces, **fitted.report()}
 
 

@@ -1,4 +1,4 @@
-"""Checking engines before a sweep: `sweep --check` with no GPU, and `bringup` on a new one."""
+"""`bringup`: checking every engine on a new GPU, calibrating it, and sweeping the engines."""
 
 import itertools
 import json
@@ -15,64 +15,26 @@ import torch
 
 from kernelpick import __version__
 from kernelpick.cache.files import replace_file
-from kernelpick.heuristics.pick.rules import backends_of, has_value, packs_for
-from kernelpick.heuristics.pick.selector import PickOptions, Selector
+from kernelpick.heuristics.pick.rules import PickOptions, backends_of, packs_for
+from kernelpick.heuristics.pick.selector import Selector
 from kernelpick.heuristics.search.protocol import COMPILE_ERROR, OK, REJECTING, Batch, Outcome
 from kernelpick.jit.backend import compiler_versions
 from kernelpick.jit.device import current_device
-from kernelpick.runtime.engine import Engine
 from kernelpick.runtime.models import source_digests
-from kernelpick.tuning.harness.host import Expected, Host
+from kernelpick.tuning.harness.host import Host
 from kernelpick.tuning.install import selector_of
 from kernelpick.tuning.sweep.archive import CALIBRATION, REPORT, scrubber, write_archive
 from kernelpick.tuning.sweep.calibration import calibrate
-from kernelpick.tuning.sweep.folder import SETTINGS, SweepOptions
-from kernelpick.tuning.sweep.space import EngineSpace
-from kernelpick.tuning.sweep.workflow import Report, open_session, sweep_engine
-from kernelpick.variants.catalog import ExprMatcher
+from kernelpick.tuning.sweep.folder import SETTINGS, Report
+from kernelpick.tuning.sweep.options import SweepOptions
+from kernelpick.tuning.sweep.workflow import open_session, sweep_engine
 from kernelpick.variants.descriptors.files import read_json
 from kernelpick.variants.engine import EngineSpec, Pack
 from kernelpick.variants.errors import InputError, KernelpickError, NoVariantError
 from kernelpick.variants.problem import Problem
-from kernelpick.variants.target import Target
 from kernelpick.variants.template import TEMPLATE
 
 PROBLEMS, TOP_K = 8, 3  # problems that each pack is checked on, and variants on each
-
-
-def preflight(spec: EngineSpec, problems: Sequence[Problem], targets: Sequence[Target]) -> Report:
-    """Run the host module on the smallest problem, and compile a variant of each template for each target."""
-    host = Host(spec)
-    smallest = min(problems, key=lambda problem: sum(layout.span for layout in problem.layouts.values()))
-    tensors = host.tensors(smallest, 0, torch.device("cpu"))
-    if host.has("reference"):
-        Expected.from_reference(host, smallest, tensors)
-    against = "the reference" if host.has("reference") else "the variants' consensus"
-    compiled = {target.arch: _compile_some(spec, problems, target) for target in targets}
-    return {"problems": len(problems), "checked_against": against, **compiled}
-
-
-def _compile_some(spec: EngineSpec, problems: Sequence[Problem], target: Target) -> str:
-    if not any(template.runs_on(target.arch) for template in spec.templates):
-        return "no template is for this arch"
-    space = EngineSpace(spec, problems, target)
-    listed = space.listed()
-    applies = space.applies(listed or [])
-    if listed is None or not applies.any():  # with none that applies, this says which rule removed what
-        Engine(spec)._case(problems[0], target, PickOptions()).build()
-    if listed is None:
-        return "one variant compiled; there are too many to list"
-    compiled = 0
-    engine = Engine(replace(spec, packs=tuple(replace(pack, runs="always") for pack in spec.packs)))
-    for template in spec.templates:
-        own = [place for place, row in enumerate(listed) if row[TEMPLATE] == str(template.id)]
-        if own and applies[:, own].any():
-            problem = problems[int(applies[:, own].sum(axis=1).argmax())]
-            only = ExprMatcher(f"the template is {template.name}", has_value(TEMPLATE, str(template.id)))
-            engine._case(problem, target, PickOptions(rules=[only])).build()
-            compiled += 1
-    idle = f"; {count} problems have none" if (count := (~applies.any(axis=1)).sum()) else ""
-    return f"{len(listed)} variants, {compiled} compiled as a sample{idle}"
 
 
 def bring_up(
@@ -120,9 +82,8 @@ def bring_up(
         for engine in engines:
             with reporting(report["engines"], engine.name, f"Checking {engine.name}") as entry:
                 problems, kernels = Host(engine).problems(count, 0), source_digests(engine)[0]
-                if entry.get("kernels") != kernels or entry["packs"].keys() != {
-                    each.name for each in _checked(engine)
-                }:
+                packs = {each.name for each in _checked(engine)}
+                if entry.get("kernels") != kernels or entry["packs"].keys() != packs:
                     entry.clear()
                     entry |= {"kernels": kernels, "packs": _check(engine, problems)}
                 if sweep and any(OK in pack.get("statuses", ()) for pack in entry["packs"].values()):

@@ -15,16 +15,17 @@ import torch
 from kernelpick import __version__, settings
 from kernelpick.cache.files import try_writing
 from kernelpick.heuristics.general.model import save_general
-from kernelpick.heuristics.search.protocol import OK
+from kernelpick.heuristics.search.protocol import COMPILE_ERROR, OK, UNCHECKED
 from kernelpick.runtime.models import find_general
 from kernelpick.tuning.corpus import CASES, timings
 from kernelpick.tuning.corpus.fitting import fit_files, install
 from kernelpick.tuning.corpus.scheduler import CorpusScheduler
-from kernelpick.tuning.harness.cluster import common_device
-from kernelpick.tuning.sweep.folder import SweepOptions
+from kernelpick.tuning.harness.cluster import common_device, open_cluster
+from kernelpick.tuning.progress import showing_progress
+from kernelpick.tuning.sweep.folder import Report
+from kernelpick.tuning.sweep.options import SweepOptions
 from kernelpick.tuning.sweep.scheduler import Clock
-from kernelpick.tuning.sweep.workflow import Report, open_cluster, showing_progress
-from kernelpick.variants.errors import InputError, KernelpickError, suggest
+from kernelpick.variants.errors import InputError, KernelpickError, refusing_unwritable, suggest
 
 FIT_SECONDS, FIT_SHARE = 30, 0.25  # the lesser is kept from the budget for the fit
 MODEL = "general.json"
@@ -73,10 +74,8 @@ def _folder_name(device: Mapping[str, Any]) -> str:
 
 def _rounds_in(folder: Path, device: str) -> Counter[str]:
     """How many rounds each kernel has had. Raises now if this run's file could not join the others."""
-    try:
+    with refusing_unwritable(folder, "name another folder with -o"):
         try_writing(folder)
-    except OSError as error:
-        raise InputError(f"cannot write {folder}: {error.strerror}; name another folder with -o") from None
     rounds: Counter[str] = Counter()
     for file in timings.files_in([folder]) if folder.exists() else ():
         machine, records = timings.read_records(file)
@@ -122,7 +121,7 @@ def _sweep(
 
 def _worst(failures: Iterable[str], *, timed: bool) -> str | None:
     """A config that does not compile or fit is ordinary, unless the kernel has no other."""
-    ordinary = ("compile_error", "unchecked")
+    ordinary = (COMPILE_ERROR, UNCHECKED)
     worst = min(failures, key=lambda each: each.startswith(ordinary))
     return None if timed and worst.startswith(ordinary) else worst
 

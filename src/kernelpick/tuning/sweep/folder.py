@@ -1,4 +1,4 @@
-"""A sweep's folder: its options and settings, and every timing as soon as it is known."""
+"""A sweep's folder: its settings, and every timing as soon as it is known."""
 
 import csv
 import io
@@ -9,7 +9,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -20,6 +20,7 @@ from kernelpick.cache import file_lock
 from kernelpick.cache.files import replace_file, writing
 from kernelpick.heuristics.search.protocol import OK, Outcome, Space, key
 from kernelpick.tables.writing import FORMULA, csv_text
+from kernelpick.tuning.sweep.options import SweepOptions
 from kernelpick.variants.descriptors.files import read_json
 from kernelpick.variants.dispatch import Work
 from kernelpick.variants.errors import InputError, check_format
@@ -41,25 +42,9 @@ _TYPES: dict[FieldType, set[type]] = {
     "float": {int, float},
     "int_list": {tuple},
 }
+Report = dict[str, Any]  # what a command found, ready for JSON
 _Work = Annotated[Work, PlainValidator(Work.from_json), PlainSerializer(Work.to_json)]
 _Columns = list[tuple[str, FieldType]]
-
-
-@dataclass(frozen=True)
-class SweepOptions:
-    """How a sweep searches and measures, and what it does with the timings."""
-
-    budget: float = math.inf  # seconds on a device, or rows of a table
-    strategy: Literal["guided", "random"] = "guided"
-    seed: int = 0
-    samples: int = 5  # timings of each of a problem's fastest variants
-    timeout: float = 20.0  # seconds after which a launch has hung
-    dask: str | None = None  # a scheduler's address, or "local"
-    time: str = "time_us"  # the name of the column of times
-    adds_large: bool = False  # the host module's large problems, where they get binaries of their own
-    fit: bool = True
-    install: bool = True
-    force: bool = False
 
 
 class Settings(BaseModel):
@@ -216,12 +201,12 @@ class RunFolder:
                 raise InputError(f"{file}: line {rows.line_num} is damaged; delete that line") from None
         return self
 
-    def result(self) -> dict[str, Any] | None:
+    def result(self) -> Report | None:
         """What the sweep found, if it ran to its end."""
         result = read_json(self.path / RESULT) if (self.path / RESULT).exists() else None
         return result if isinstance(result, dict) and "budget" in result else None
 
-    def finish(self, spent: float, **figures: Any) -> dict[str, Any]:
+    def finish(self, spent: float, **figures: Any) -> Report:
         result = {
             "budget": self.settings.budget,
             "spent": round(spent, 1),
@@ -231,7 +216,7 @@ class RunFolder:
         }
         return self.write_result(result | figures)
 
-    def write_result(self, result: dict[str, Any]) -> dict[str, Any]:
+    def write_result(self, result: Report) -> Report:
         replace_file(self.path / RESULT, json.dumps(result, indent=2) + "\n")
         return result
 

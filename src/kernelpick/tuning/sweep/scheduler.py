@@ -10,7 +10,7 @@ from kernelpick.jit.backend import INTERPRETER, Binary, Request, lower
 from kernelpick.tuning.harness.cluster import Cluster
 from kernelpick.tuning.harness.device_worker import Job, Row
 from kernelpick.tuning.harness.host import Host
-from kernelpick.tuning.sweep.folder import SweepOptions
+from kernelpick.tuning.sweep.options import SweepOptions
 from kernelpick.tuning.sweep.space import EngineSpace
 from kernelpick.variants.template import Variant
 
@@ -107,7 +107,7 @@ class Scheduler:
             if request not in self._pending:
                 self._pending[request] = self._cluster.compile(request, space.target)
                 self._compiling.append(self._pending[request])
-        where = str(space.engine.folder), batch.problem, space.problems[batch.problem]
+        where = space.engine.address, batch.problem, space.problems[batch.problem]
         return Job(*where, rows, requests, options.samples, options.timeout, len(devices), self._checks_all)
 
 

@@ -1,14 +1,18 @@
 """An engine and its problems, as a space to search."""
 
 import random
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
+from itertools import chain, zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelpick.heuristics.pick.rules import Rules, held_back, packs_for, workload_of
+from kernelpick.heuristics.fitting.fit import MAX_SHORTLIST
+from kernelpick.heuristics.pick.rules import Rules, held_back, interpreter_rules, packs_for, workload_of
 from kernelpick.jit.backend import context_of, lower
+from kernelpick.runtime.models import load_models, model_paths
 from kernelpick.variants.engine import EngineSpec, Pack
 from kernelpick.variants.expr import Column, Ref, Value, as_mask, evaluate, evaluate_columns, op
 from kernelpick.variants.problem import Problem
@@ -31,7 +35,9 @@ def field_values(engine: EngineSpec, templates: Sequence[Template]) -> dict[str,
 class EngineSpace:
     """The variants that a sweep may try on a target, and the problems that each applies to."""
 
-    def __init__(self, engine: EngineSpec, problems: Sequence[Problem], target: Target) -> None:
+    def __init__(
+        self, engine: EngineSpec, problems: Sequence[Problem], target: Target, *, interpreted: bool = False
+    ) -> None:
         self.engine, self.target = engine, target
         self.bound = problems
         # A table has the same columns in every row, but only some problems have layout symbols.
@@ -48,7 +54,8 @@ class EngineSpace:
         self._applies: dict[Variant, NDArray[np.bool_]] = {}
         criteria = Rules(engine, target).criteria(self._packs)
         assert criteria, "an engine with a host module has only expressions for matchers"
-        self._criteria = op("and", criteria, *(rule.criteria for rule in held_back(engine, {}, None)))
+        rules = [*held_back(engine, {}, None), *(interpreter_rules(engine) if interpreted else ())]
+        self._criteria = op("and", criteria, *(rule.criteria for rule in rules))
         self._columns = {
             name: Column.of(evaluate(Ref(name), problem.env) for problem in problems)
             for name in criteria.refs - self._context.keys()
@@ -103,6 +110,20 @@ class EngineSpace:
             return None
         swept = {template.id for template in self._templates}
         return [variant.row for variant in self.engine.expand(self._context) if variant.template.id in swept]
+
+    def favourites(self) -> list[Metadata]:
+        """The model's shortlist, however stale, in turn with the small templates that it lacks."""
+        models = load_models(self.engine, self.target, model_paths(self.engine, self.target.arch))
+        if not (model := next(iter(models.values()), None)):
+            return []
+        known = [each.row for each in filter(None, map(self.find, model.model.shortlist))]
+        lacking: dict[Value, list[Metadata]] = defaultdict(list)
+        templates = {row[TEMPLATE] for row in known}
+        for row in self.listed() or []:
+            if row[TEMPLATE] not in templates:
+                lacking[row[TEMPLATE]].append(row)
+        small = (rows for rows in lacking.values() if len(rows) <= MAX_SHORTLIST)
+        return list(filter(None, chain.from_iterable(zip_longest(known, *small))))
 
     def holds(self, point: Metadata) -> bool:
         return self.find(point) is not None

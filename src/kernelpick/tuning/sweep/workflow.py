@@ -1,56 +1,44 @@
-"""The `sweep` command's steps: measure, fit and install; or compare the two search strategies."""
+"""The `sweep` command's steps: measure, fit and install."""
 
-import gc
 import math
-import random
-import re
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import chain, compress
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
-
-import numpy as np
-import pandas as pd
-from rich.console import Console
-from rich.progress import Progress
 
 from kernelpick.cache.files import replace_file
-from kernelpick.heuristics.fitting.evaluation import evaluate_model
 from kernelpick.heuristics.fitting.fit import LEAST_PROBLEMS
 from kernelpick.heuristics.search.protocol import OK, REJECTING, Batch, Budget, Outcome, Space, key
 from kernelpick.heuristics.search.replay import Replay
 from kernelpick.heuristics.search.scouting import study_journal
 from kernelpick.heuristics.search.strategies import search
-from kernelpick.heuristics.storage import load_model, save_model
+from kernelpick.heuristics.storage import save_model
 from kernelpick.jit.backend import INTERPRETER
 from kernelpick.runtime.models import installed_path, origin_of, shipped_path
 from kernelpick.tuning.dataset import Dataset, read_sweeps
-from kernelpick.tuning.harness.cluster import Cluster, DaskCluster, LocalCluster, common_device
+from kernelpick.tuning.harness.cluster import Cluster, common_device, open_cluster
 from kernelpick.tuning.harness.host import Host
 from kernelpick.tuning.install import fit_model, install, install_winners, selector_of
-from kernelpick.tuning.sweep.folder import MODEL, STUDY, RunFolder, SweepOptions
+from kernelpick.tuning.progress import showing_progress
+from kernelpick.tuning.sweep.folder import MODEL, STUDY, Report, RunFolder
+from kernelpick.tuning.sweep.options import SweepOptions, read_rows
 from kernelpick.tuning.sweep.rejecting import Rejecter
 from kernelpick.tuning.sweep.scheduler import Clock, Scheduler
 from kernelpick.tuning.sweep.space import EngineSpace
 from kernelpick.variants.engine import EngineSpec
-from kernelpick.variants.errors import InputError, KernelpickError, NoVariantError
+from kernelpick.variants.errors import InputError, KernelpickError
 from kernelpick.variants.problem import Problem
 from kernelpick.variants.target import Target
+from kernelpick.variants.template import Metadata
 
-HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 200  # of the problems, in a comparison
 RETIMING = 0.05  # of the budget, kept for timing the winners again
 LARGE_VARIANTS, LARGE_SECONDS = 8, 30  # for each large problem, beyond the budget
 FACTS = ["shared_bytes", "registers", "spills"]
-LOG_SECONDS = 30  # between lines of progress, where there is no terminal to draw a bar on
 
-Report = dict[str, Any]
 _Measure = Callable[[Sequence[Batch]], Iterable[list[Outcome]]]  # gives outcomes as soon as they are known
 
 
@@ -71,7 +59,8 @@ class SweepSession:
 
         `large` are the places of the problems that must be timed, whatever they cost.
         """
-        space, budget = EngineSpace(self._engine, problems, self.target), self._options.budget
+        interpreted, budget = self.origin["device"] == INTERPRETER, self._options.budget
+        space = EngineSpace(self._engine, problems, self.target, interpreted=interpreted)
         folder.begin(space, self._options, self.origin, FACTS)
         earlier, resumed = folder.result(), len(folder.outcomes)
         if earlier and earlier["budget"] == budget and earlier["spent"] >= (1 - RETIMING) * budget:
@@ -84,7 +73,7 @@ class SweepSession:
                 yield found
                 self.rejecter.note(problems, found)
 
-        _search(space, measure, clock, folder)
+        _search(space, measure, clock, folder, space.favourites())
         if earlier and earlier["rows"] == len(folder.outcomes):
             return earlier
         fresh = folder.outcomes[resumed:]
@@ -116,37 +105,6 @@ def open_session(engine: EngineSpec, options: SweepOptions) -> Iterator[SweepSes
         yield SweepSession(engine, cluster, options)
 
 
-@contextmanager
-def open_cluster(dask: str | None, compile_timeout: float = math.inf) -> Iterator[Cluster]:
-    def on_wait(what: str) -> None:
-        print(f"Waiting for {what}; the budget has not started.", file=sys.stderr)
-
-    cluster = DaskCluster(dask, on_wait) if dask else LocalCluster(on_wait, compile_timeout)
-    # The threads that feed the devices would wait 5 ms for the GIL at every message, and up to half a second
-    # for a full garbage collection.
-    interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
-    sys.setswitchinterval(0.0002)
-    gc.set_threshold(*thresholds[:2], 100 * thresholds[2])
-    try:
-        with closing(cluster):
-            yield cluster
-    finally:
-        sys.setswitchinterval(interval)
-        gc.set_threshold(*thresholds)
-
-
-def read_seconds(text: str) -> float:
-    """`90s`, `5m`, `1.5h`, or `all` for no limit."""
-    if (plain := text.strip().lower()) == "all":
-        return math.inf
-    with suppress(ValueError, OverflowError):
-        seconds = pd.Timedelta(f"0{plain}").total_seconds()
-        # pandas takes "5" as nanoseconds, and "1,5h" as 15 hours.
-        if seconds and re.fullmatch(r"([0-9]*\.?[0-9]+ *[a-z]+ *)+", plain):
-            return seconds
-    raise InputError(f"the budget {text!r} is not a time; write 90s, 5m or 1.5h, or 'all' for every variant")
-
-
 def sweep_engine(engine: EngineSpec, problems: Sequence[Problem], out: Path, options: SweepOptions) -> Report:
     with RunFolder(out).held() as folder:
         with open_session(engine, options) as session:
@@ -155,6 +113,8 @@ def sweep_engine(engine: EngineSpec, problems: Sequence[Problem], out: Path, opt
             problems = [*(each for each in problems if str(each) not in added), *large]
             result = session.sweep(problems, folder, range(len(problems) - len(large), len(problems)))
             session.rejecter.finish(problems, folder.outcomes)
+        if not folder.outcomes:
+            _check_applies(engine, problems, session.target)
         if not result["statuses"].get(OK):
             reason = next((each.reason for each in folder.outcomes if each.reason), None)
             cause = f"the first failure was: {reason}" if reason else "raise the budget"
@@ -162,9 +122,16 @@ def sweep_engine(engine: EngineSpec, problems: Sequence[Problem], out: Path, opt
         return _fit(folder, result, options, engine if options.install and session.trusted else None)
 
 
+def _check_applies(engine: EngineSpec, problems: Sequence[Problem], target: Target) -> None:
+    """If no variant applies to any problem, a pick raises, and says which rule removed what."""
+    space = EngineSpace(engine, problems, target)
+    if (listed := space.listed()) is not None and not space.applies(listed).any():
+        selector_of(engine, target).pick(problems[0])
+
+
 def sweep_table(table: Dataset, budget: str, out: Path, options: SweepOptions) -> Report:
     """Sweep a table's rows in place of a GPU. The search sees only the rows that it pays for."""
-    options = replace(options, budget=_read_rows(budget, len(table.timings.merged().time)), samples=1)
+    options = replace(options, budget=read_rows(budget, len(table.timings.merged().time)), samples=1)
     space = Replay(table.timings, table.target, options.budget)
     with RunFolder(out).held() as folder:
         folder.begin(space, options, {**table.origin, "rows": str(len(table.timings.time))}, [])
@@ -173,38 +140,9 @@ def sweep_table(table: Dataset, budget: str, out: Path, options: SweepOptions) -
         return _fit(folder, folder.finish(space.budget.spent), options, None)
 
 
-def compare_on_gpu(engine: EngineSpec, problems: list[Problem], out: Path, options: SweepOptions) -> Report:
-    """Time the picks of the two strategies' models side by side, on problems that neither saw."""
-    unseen = [problems[place] for place in _held_out(len(problems), options.seed)]
-    offered = [problem for problem in problems if problem not in unseen]
-    report = _sweep_twice(partial(sweep_engine, engine, offered), out, options)
-    with open_session(engine, options) as session:
-        selectors = [selector_of(engine, session.target, [Path(each["model"])]) for each in report.values()]
-        picks = {}
-        for place, problem in enumerate(unseen):
-            with suppress(NoVariantError):
-                picks[place] = [selector.pick(problem) for selector in selectors]
-        batches = [Batch(place, [each.row for each in dict.fromkeys(pair)]) for place, pair in picks.items()]
-        times = {(each.problem, *each.variant.values()): each.time for each in session.time(unseen, batches)}
-    pairs = [[times.get((place, *each.row.values())) for each in pair[::-1]] for place, pair in picks.items()]
-    speed = _mean_ratio(pairs)
-    return report | {"held_out_problems": sum(map(all, pairs)), "speed_of_guided_over_random": speed}
-
-
-def compare_on_table(table: Dataset, budget: str, out: Path, options: SweepOptions) -> Report:
-    """Score the two strategies' models on the table's times for problems that neither saw."""
-    held_out = np.isin(table.timings.problem, _held_out(len(table.timings.problems), options.seed))
-    offered = replace(table, timings=table.timings.take(~held_out))
-    report = _sweep_twice(partial(sweep_table, offered, budget), out, options)
-    for result in report.values():
-        model = load_model(Path(result["model"]))
-        scored = evaluate_model(model, table.timings.take(held_out)).pickers["model"].summary()
-        result["held_out_problems"] = scored.problems
-        result |= {name: round(getattr(scored, name), 4) for name in ("geometric_mean", "tenth_percentile")}
-    return report
-
-
-def _search(space: Space, measure: _Measure, budget: Budget, folder: RunFolder) -> None:
+def _search(
+    space: Space, measure: _Measure, budget: Budget, folder: RunFolder, favourites: Sequence[Metadata] = ()
+) -> None:
     """Search from where the folder left off, append to it, and show the progress on stderr."""
     exhaustive, failed = math.isinf(budget.total), sum(each.status != OK for each in folder.outcomes)
 
@@ -223,25 +161,10 @@ def _search(space: Space, measure: _Measure, budget: Budget, folder: RunFolder) 
     total = int(space.applies(space.listed() or []).sum()) if exhaustive else budget.total
     with showing_progress(total) as show:
         history, strategy, seed = list(folder.outcomes), folder.settings.strategy, folder.settings.seed
-        ledger = search(space, recorded, budget, history=history, strategy=strategy, seed=seed)
+        ledger = search(
+            space, recorded, budget, history=history, strategy=strategy, seed=seed, favourites=favourites
+        )
     replace_file(folder.path / STUDY, study_journal(ledger))
-
-
-@contextmanager
-def showing_progress(total: float) -> Iterator[Callable[[float, str], None]]:
-    """Gives a function of how much is done and a description, which it shows on stderr."""
-    console, logged, known = Console(stderr=True), time.monotonic(), math.isfinite(total)
-
-    def show(done: float, line: str) -> None:
-        nonlocal logged
-        bar.update(task, completed=done, description=line)
-        if not console.is_terminal and time.monotonic() - logged > LOG_SECONDS:
-            logged = time.monotonic()
-            console.print(f"{line}, {bar.tasks[0].percentage:.0f}% done" if known else line)
-
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("compiling", total=total if known else None)
-        yield show
 
 
 def _winners(outcomes: Sequence[Outcome]) -> dict[int, Outcome]:
@@ -270,38 +193,15 @@ def _retime_winners(scheduler: Scheduler, clock: Clock, folder: RunFolder) -> Re
     folder.write_winners(again, [winners[each.problem].time for each in again])
     return {
         "timed_again": len(again),
-        "again_over_search": _mean_ratio([(each.time, winners[each.problem].time) for each in again]),
-        "speed_over_baseline": _mean_ratio([(each.baseline, each.time) for each in again]),
+        "again_over_search": mean_ratio([(each.time, winners[each.problem].time) for each in again]),
+        "speed_over_baseline": mean_ratio([(each.baseline, each.time) for each in again]),
     }
 
 
-def _mean_ratio(pairs: Sequence[Sequence[float | None]]) -> float | None:
+def mean_ratio(pairs: Sequence[Sequence[float | None]]) -> float | None:
     """The geometric mean of first over second, where both times are known."""
     ratios = [over / under for over, under in pairs if over and under]
     return round(geometric_mean(ratios), 4) if ratios else None
-
-
-def _read_rows(text: str, available: int) -> int:
-    """`10%` of the rows of a table, `5000` of them, or `all`."""
-    match = re.fullmatch(
-        r"([0-9]*\.?[0-9]+) *(%?)", "100%" if text.strip().lower() == "all" else text.strip()
-    )
-    if not match or not 0 < float(match[1]) <= (100 if match[2] else math.inf):
-        raise InputError(f"the budget {text!r} is not a share of the table; write 10%, or a number of rows")
-    rows = float(match[1]) * available / 100 if match[2] else float(match[1])
-    return min(max(round(rows), 1), available)
-
-
-def _sweep_twice(sweep: Callable[[Path, SweepOptions], Report], out: Path, options: SweepOptions) -> Report:
-    both = [replace(options, strategy=name, fit=True, install=False) for name in ("guided", "random")]
-    return {each.strategy: sweep(out / each.strategy, each) for each in both}
-
-
-def _held_out(problems: int, seed: int) -> list[int]:
-    if problems < 5:
-        raise InputError(f"--compare holds out a fifth of the problems, so it needs 5, not {problems}")
-    count = min(int(HELD_OUT_SHARE * problems), MOST_HELD_OUT)
-    return sorted(random.Random(seed).sample(range(problems), count))
 
 
 def _fit(folder: RunFolder, result: Report, options: SweepOptions, engine: EngineSpec | None) -> Report:

@@ -15,7 +15,7 @@ import numpy as np
 from kernelpick.cache.files import file_lock, replace_file
 from kernelpick.decorated import records as stored
 from kernelpick.decorated.records import Record
-from kernelpick.heuristics.fitting.pool import exit_with_parent
+from kernelpick.forks import exit_with_parent
 from kernelpick.heuristics.fitting.timings import Rows, Timings
 from kernelpick.heuristics.storage import load_model
 from kernelpick.jit.backend import INTERPRETER

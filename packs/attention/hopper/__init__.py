@@ -1,0 +1,1 @@
+"""Prefill for Hopper in Gluon."""

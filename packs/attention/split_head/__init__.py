@@ -1,1 +1,0 @@
-"""Prefill for head sizes that are not a power of two."""

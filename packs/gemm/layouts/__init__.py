@@ -1,1 +1,0 @@
-"""GEMM kernels for operands that are transposed, or whose rows do not start at multiples of 16 bytes."""

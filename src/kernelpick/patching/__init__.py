@@ -1,0 +1,1 @@
+"""`patch_model`, which sends a model's layers through `kp.ops`."""
