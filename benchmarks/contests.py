@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import kernelpick as kp
 from kernelpick.jit.device import current_device
+from kernelpick.packs.moe.host import inputs as moe_inputs
+from kernelpick.packs.scaled_gemm.host import torchs_call
 
 sdpa = functional.scaled_dot_product_attention
 
@@ -30,6 +33,7 @@ class Part(NamedTuple):
     groups: dict[str, Callable[[dict], bool]]  # that are also reported apart
     tiny: list[dict]  # problems for a rehearsal
     streams: bool = True  # whether memory can be its limit
+    table_size: str | None = None  # the symbol by which vLLM's tables look a config up
 
 
 def prefill(problem, tensors):
@@ -41,6 +45,30 @@ def prefill(problem, tensors):
             return default()
 
     return Contest(partial(kp.ops.attention, q, k, v, problem["causal"]), {"sdpa": default, "flash": flash})
+
+
+def masked(problem, tensors):
+    """As in `transformers`, a query of padding sees itself. One peer has a copy of the keys for each head."""
+    q, k, v, mask = (tensors[name] for name in ("q", "k", "v", "mask"))
+    if mask.shape[2] > 1:
+        mask.diagonal(0, 2, 3).fill_(mask.dtype == torch.bool)
+    group = q.shape[1] // k.shape[1]
+    peers = {
+        "sdpa": partial(sdpa, q, k, v, mask, enable_gqa=group > 1),
+        "repeated": partial(sdpa, q, *(each.repeat_interleave(group, 1) for each in (k, v)), mask),
+    }
+    return Contest(partial(kp.ops.attention, q, k, v, attn_mask=mask), peers)
+
+
+def attention_backward(problem, tensors):
+    """Each goes through autograd, from a forward pass that is not timed."""
+    leaves = {name: tensors[name].detach().requires_grad_() for name in "qkv"}
+    ours, peers = prefill(problem, leaves)
+
+    def backward(forward):
+        return partial(torch.autograd.grad, forward(), [*leaves.values()], tensors["grad"], retain_graph=True)
+
+    return Contest(backward(ours), {name: backward(each) for name, each in peers.items()})
 
 
 def decode(problem, tensors):
@@ -85,6 +113,79 @@ def rms_norm_backward(problem, tensors):
     return Contest(calls.pop("ours"), calls)
 
 
+def scaled_linear(problem, tensors):
+    """torch has its scales in the layout that it needs, and with block scales its rows padded to fours."""
+    given = {name: each for name, each in tensors.items() if name != "out"}
+    ours = partial(kp.ops.scaled_linear, **given, out_dtype=tensors["out"].dtype)
+    return Contest(ours, {"torch": torchs_call(problem, tensors)})
+
+
+def moe(problem, tensors):
+    """The peers take FP8 weights in 16 bits."""
+    ours = partial(kp.ops.fused_moe, **{name: each for name, each in tensors.items() if name != "out"})
+    x, weights, ids = (tensors[name] for name in ("x", "topk_weights", "topk_ids"))
+    gate_up, down = (_unscaled(tensors, name, x.dtype) for name in ("gate_up", "down"))
+    experts = torch.arange(len(down), dtype=ids.dtype, device=x.device)
+    layer = partial(_grouped_layer, x, gate_up, down, weights.to(x.dtype), ids, experts)
+    peers = {"grouped_mm": layer}
+    if x.is_cuda:
+        peers["grouped_mm in a graph"] = _captured(layer)
+    return Contest(ours, peers)
+
+
+def moe_beside_liger(problem, tensors):
+    """Liger's reads a count on the host, so no graph can hold it.
+
+    It compiles and times 64 configs for each model, and keeps those that win at its first call, here of
+    4,096 tokens.
+    """
+    ours, x = moe(problem, tensors).ours, tensors["x"]
+    if not (x.is_cuda and find_spec("liger_kernel")):
+        return Contest(ours, {})
+    from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
+
+    def liger(tensors):
+        weights = (_unscaled(tensors, name, x.dtype) for name in ("gate_up", "down"))
+        routes = tensors["topk_ids"], tensors["topk_weights"]
+        return partial(LigerFusedMoEFunction.apply, tensors["x"], *weights, *routes)
+
+    liger(moe_inputs(problem | {"tokens": 4096}, 0, x.device))()
+    return Contest(ours, {"liger": liger(tensors)})
+
+
+def _grouped_layer(x, gate_up, down, weights, ids, experts):
+    keys, order = ids.flatten().sort()
+    ends = torch.searchsorted(keys, experts, right=True, out_int32=True)
+    gate, up = functional.grouped_mm(x[order // ids.shape[1]], gate_up.mT, offs=ends).chunk(2, -1)
+    results = functional.grouped_mm(functional.silu(gate) * up, down.mT, offs=ends)
+    unsorted = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+    return weights[:, None] @ results[unsorted].view(*ids.shape, -1)
+
+
+def _unscaled(tensors, name, dtype):
+    weight = tensors[name].to(dtype)
+    for own, scales in zip(weight, tensors.get(f"{name}_scale", ()), strict=False):
+        own *= scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(own), : own.shape[1]]
+    return weight
+
+
+def _captured(call):
+    """Replays it, so that many short launches do not wait for the host."""
+
+    @cache
+    def capture():
+        call()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            return graph, call()
+
+    def replay():
+        graph, result = capture()
+        graph.replay()
+        return result
+
+    return replay
+
+
 def _norms():
     """The compiled one is made anew for each problem, since it is fastest with its sizes fixed."""
 
@@ -127,6 +228,14 @@ def _compiled_latent_attention():
     return call
 
 
+def _is_scaled_by(kind, least, most, problem):
+    return problem["scales"] == kind and least <= problem["m"] <= most
+
+
+def _is_of(fp8, least, most, problem):
+    return problem["down_scale"] == fp8 and least <= problem["tokens"] <= most
+
+
 _HEADS = {"batch": 2, "heads": 2, "kv_heads": 1, "head_size": 64}
 _PAGED = {"page_size": 16, "block_table": True, "seqlens_k": True, "causal": True}
 _NORM_RIVALS = {"F.rms_norm": ["torch"], "F.rms_norm under torch.compile": ["compiled"]}
@@ -154,6 +263,29 @@ PARTS = {
         [_HEADS | {"seqlen_q": 24, "seqlen_k": 7, "head_size": 72}],
         streams=False,
     ),
+    "masked": Part(
+        "attention",
+        "attention_masked_unseen",
+        masked,
+        {"SDPA with the same mask": ["sdpa", "repeated"]},
+        {
+            "padded prompts": lambda problem: problem["mask_queries"] > 1,
+            "padded keys": lambda problem: problem["mask_queries"] < problem["seqlen_q"],
+            "one query": lambda problem: problem["seqlen_q"] == 1,
+            "additive": lambda problem: problem["mask_dtype"] != "u1",
+        },
+        [_HEADS | {"seqlen_q": rows, "seqlen_k": 24, "mask": True, "mask_queries": rows} for rows in (1, 24)],
+        streams=False,
+    ),
+    "attention_backward": Part(
+        "attention_backward",
+        "attention_backward_unseen",
+        attention_backward,
+        {"default SDPA": ["sdpa"], "SDPA's flash back end": ["flash"]},
+        {"causal": lambda problem: problem["causal"], "not causal": lambda problem: not problem["causal"]},
+        [_HEADS | {"seqlen_q": 24, "seqlen_k": 24, "causal": True}],
+        streams=False,
+    ),
     "decode": Part(
         "attention",
         "attention_decode_unseen",
@@ -172,6 +304,40 @@ PARTS = {
             "more heads": lambda problem: problem["heads"] > 32,
         },
         [{"batch": batch, "heads": 4, "seqlen_k": 64 * batch} for batch in (1, 2)],
+    ),
+    "scaled_linear": Part(
+        "scaled_gemm",
+        "scaled_gemm_unseen",
+        scaled_linear,
+        {"torch's scaled GEMM": ["torch"]},
+        {
+            f"{kind} scales, {least} to {most} tokens": partial(_is_scaled_by, kind, least, most)
+            for kind in ("row", "block")
+            for least, most in [(1, 16384), (1, 16), (17, 128), (129, 1024), (1025, 16384)]
+        },
+        [
+            {"m": size, "n": 32, "k": 128, "scales": "row", "dtype": "fp8e4nv", "out_dtype": "fp16"}
+            for size in (4, 5)
+        ],
+        streams=False,
+        table_size="m",
+    ),
+    "moe": Part(
+        "moe",
+        "moe_unseen",
+        moe,
+        {"a bf16 layer on F.grouped_mm": ["grouped_mm", "grouped_mm in a graph"]},
+        {
+            f"{kind}, {least} to {most} tokens": partial(_is_of, kind == "FP8", least, most)
+            for kind in ("bf16", "FP8")
+            for least, most in [(1, 16384), (1, 16), (17, 1024), (1025, 16384)]
+        },
+        [
+            {"tokens": size, "top_k": 2, "experts": 4, "hidden": 64, "inner": 32, "weight_dtype": "fp16"}
+            for size in (4, 5)
+        ],
+        streams=False,
+        table_size="tokens",
     ),
     "rms_norm": Part(
         "rms_norm",
@@ -196,3 +362,4 @@ PARTS = {
         [{"rows": 20, "width": 128, "grad_summed": fused, "grad_weight": True} for fused in (False, True)],
     ),
 }
+PARTS["moe_liger"] = PARTS["moe"]._replace(contest=moe_beside_liger, rivals={"Liger's, in bf16": ["liger"]})

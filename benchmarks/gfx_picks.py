@@ -36,8 +36,8 @@ ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
 CHECKS = ("compiles", "fits the LDS", "no spills", "MFMA or WMMA")
 
 # The upper half of an instruction's first word: the VOP3P prefix, then a 7-bit opcode. On CDNA, 0x58 and 0x59
-# only move accumulators, and gfx950 adds two 16-bit forms below 0x40.
-MFMA = [0xD380 | opcode for opcode in {0x35, 0x37, *range(0x40, 0x80)} - {0x58, 0x59}]
+# only move accumulators, and gfx950 adds two FP8 and two 16-bit forms below 0x40.
+MFMA = [0xD380 | opcode for opcode in {0x2D, 0x2E, 0x35, 0x37, *range(0x40, 0x80)} - {0x58, 0x59}]
 WMMA = [0xCC00 | opcode for opcode in range(0x40, 0x50)]
 
 
@@ -59,7 +59,7 @@ def claims() -> Iterator[tuple[str, str, str]]:
         packs = registry.engine(name)._spec.packs
         for backend, arch in itertools.product(("triton", "flydsl"), ARCHS):
             own = [template for pack in packs if backend in backends_of(pack) for template in pack.templates]
-            if any(template.runs_on(arch) for template in own):
+            if any(template.runs_on(arch) for template in own) and registry.engine(name).variants(arch):
                 yield name, backend, arch
 
 
@@ -68,8 +68,14 @@ def multiplies(name: str) -> bool:
 
 
 def check(name: str, backend: str, arch: str, problem: Problem) -> Outcome | None:
-    """None for a problem that FlyDSL's packs leave to Triton's."""
+    """None for a problem that FlyDSL's packs leave to Triton's, or whose FP8 the arch lacks."""
     engine, target = registry.engine(name), find_target(arch)
+    in_fp8 = "fp8e4nv" in problem.values.values()
+    if in_fp8 and arch in ("gfx90a", "gfx1100"):
+        return None
+    if in_fp8 and arch == "gfx942":  # it has the other form of e4m3
+        values = {key: "fp8e4b8" if each == "fp8e4nv" else each for key, each in problem.values.items()}
+        problem = problem.signature.problem(values)
     knobs = None if backend == "triton" else {"backend": backend}
     try:
         variant = engine._resolver(target).selector().pick(problem, PickOptions(knobs=knobs))

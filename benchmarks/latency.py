@@ -4,6 +4,7 @@ python benchmarks/latency.py          # warm calls, and calls at new shapes; nee
 python benchmarks/latency.py picks    # a pick alone, and how it grows with the catalog
 """
 
+import gc
 import json
 import math
 import random
@@ -228,6 +229,7 @@ def calls():
 
     def once_each_us(call, arguments, seconds=math.inf):
         times = []
+        gc.collect()  # or a call would pay for the full collection that importing and compiling have made due
         for each in arguments:
             torch.cuda.synchronize()
             start = time.perf_counter()

@@ -1,10 +1,10 @@
-"""How fast are attention, MLA decode and RMSNorm beside PyTorch, on unseen problems from real models?
+"""How fast are the operations other than `linear` beside PyTorch, on unseen problems from real models?
 
     python benchmarks/packs.py -o times [--part rms_norm] [--sweeps unseen]
 
 Each operation is checked, and then timed on the device side by side with its peers. A figure has its mean,
 its worst, and the problem where it is worst. With --sweeps, the leaders of an exhaustive sweep are timed too,
-which gives the picks' efficiency. Make a part's sweep with:
+which gives the efficiency of the picks, and of the nearest-size rule of vLLM's tables. Make that sweep with:
 
     kernelpick sweep ENGINE --problems benchmarks/data/LIST.csv --budget all --no-fit -o unseen/PART
 
@@ -24,6 +24,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from contests import PARTS
@@ -42,23 +43,38 @@ from kernelpick.tuning.sweep.folder import RunFolder
 DATA = Path(__file__).parent / "data"
 LEADERS = 4
 LARGE = 250e6  # bytes of a problem's tensors, above which its bandwidth is reported
-COLUMNS = ["problem", "bytes", "call", "variant", "us", "fault"]
+TABLE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)  # vLLM's
+COLUMNS = ["problem", "bytes", "call", "variant", "us", "fault", "error"]
 
 
 def cases(name, args):
-    """The part's problems, each with its leaders."""
+    """The part's problems, each with its leaders and a table's variant."""
     part = PARTS[name]
     engine = kp.engine(part.engine)
     signature = engine._spec.signature
     if current_device().interpreted:
-        problems = [signature.problem(values | {"dtype": "fp16"}) for values in part.tiny]
+        problems = [signature.problem({"dtype": "fp16"} | values) for values in part.tiny]
     else:
         problems = read_problems(DATA / f"{part.problems}.csv", signature)
     swept = {}
     if args.sweeps and (args.sweeps / name).is_dir():
         found = leaders_of(RunFolder(args.sweeps / name), engine, LEADERS)
         swept = {str(problem): variants for problem, variants in found}
-    return [(problem, swept.get(str(problem), [])) for problem in problems[: args.count]]
+
+    def applies(variant, problem):
+        """A split that suits the table's size may have too many programs for this one."""
+        with suppress(kp.NoVariantError):
+            return engine.pick(**problem.values, variant=variant)
+
+    def rivals(problem):
+        found = [("leader", each) for each in swept.get(str(problem), [])]
+        if (size := problem.values.get(part.table_size)) and size not in TABLE_SIZES:
+            nearest = min(TABLE_SIZES, key=lambda each: abs(each - size))
+            entry = signature.problem(problem.values | {part.table_size: nearest})
+            found += [("table", each) for each in swept.get(str(entry), []) if applies(each, problem)][:1]
+        return found
+
+    return [(problem, rivals(problem)) for problem in problems[: args.count]]
 
 
 def precompile(engine, cases):
@@ -69,7 +85,7 @@ def precompile(engine, cases):
         if values.get("page_size"):  # as the paged operations rank it
             values["seqlen_k"] = coarse(values["seqlen_k"])
         ranked = problem.signature.problem(values)
-        for variant, own in [(engine.pick(**values), ranked), *((each, problem) for each in leaders)]:
+        for variant, own in [(engine.pick(**values), ranked), *((each, problem) for _, each in leaders)]:
             requests |= dict.fromkeys(
                 step.request for step in lower(engine._spec, variant, own, target).steps
             )
@@ -82,15 +98,15 @@ def precompile(engine, cases):
         list(pool.map(build, requests))
 
 
-def fault_of(call, expected):
-    """What is wrong with a call's result, or nothing."""
+def checked(call, expected):
+    """What is wrong with a call's result, or nothing; and its largest error."""
     try:
         results = call()
-    except (RuntimeError, kp.KernelpickError) as error:  # as from a back end that lacks the shape
-        return f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+    except (RuntimeError, ValueError, kp.KernelpickError) as error:  # as from a back end that lacks the shape
+        return f"{type(error).__name__}: {str(error).strip().splitlines()[0]}", None
     pairs = zip(expected.values.items(), results if isinstance(results, tuple) else [results], strict=True)
     found = {name: result.reshape(wanted.shape) for (name, wanted), result in pairs}
-    return expected.fault(found)
+    return expected.fault(found), max(expected.errors(found))
 
 
 def measure(part, timer, problem, leaders):
@@ -104,21 +120,22 @@ def measure(part, timer, problem, leaders):
     roughly = Expected(expected.values, {name: 25 * each for name, each in expected.allowed.items()})
 
     engine.configure()  # forgets its plans, so that the one that the operation makes can be found
-    fault = fault_of(ours, expected)
+    verdict = checked(ours, expected)
     pick = next((plan.variant for plan in engine._plans.values()), None)
-    entries = [("pick", pick, ours, fault)]
-    for variant in leaders:
-        call = ours if variant == pick else launcher(engine, problem, variant, tensors)
-        entries.append(("leader", variant, call, fault_of(call, expected)))
-    entries += [(name, None, call, fault_of(call, roughly)) for name, call in peers.items()]
+    entries = [("pick", pick, ours, *verdict)]
+    calls = {pick: ours}
+    for role, variant in leaders:
+        call = calls.setdefault(variant, launcher(engine, problem, variant, tensors))
+        entries.append((role, variant, call, *checked(call, expected)))
+    entries += [(name, None, call, *checked(call, roughly)) for name, call in peers.items()]
 
     # A pick that is also a leader is timed once, or else the luckier of its two times would count against it.
-    sound = list(dict.fromkeys(call for _, _, call, fault in entries if not fault))
+    sound = list(dict.fromkeys(call for _, _, call, fault, _ in entries if not fault))
     times = dict(zip(sound, timed(timer, sound), strict=True))
     size = sum(tensor.nbytes for tensor in tensors.values())
     return [
-        [json.dumps(problem.values), size, name, variant, None if fault else times[call], fault]
-        for name, variant, call, fault in entries
+        [json.dumps(problem.values), size, name, variant, None if fault else times[call], fault, error]
+        for name, variant, call, fault, error in entries
     ]
 
 
@@ -136,13 +153,17 @@ def copy_row(timer):
     source = torch.ones(2**10 if device.interpreted else 2**28, device=device.handle)
     copy = partial(torch.empty_like(source).copy_, source)
     copy()
-    return [None, 2 * source.nbytes, "copy", None, *timed(timer, [copy]), None]
+    return [None, 2 * source.nbytes, "copy", None, *timed(timer, [copy]), None, None]
 
 
 def run_part(name, args):
     """In a process of its own, since a fault leaves a GPU's context unusable."""
     part, own = PARTS[name], cases(name, args)
     precompile(kp.engine(part.engine), own)
+    if name == "attention_backward":  # and its forward pass
+        forward = kp.engine("attention")
+        problems = (forward._spec.signature.problem(each.values | {"lse": True}) for each, _ in own)
+        precompile(forward, [(each, []) for each in problems])
     timer = Timer(current_device())
     with (args.out / f"{name}.csv").open("w", newline="") as file:
         writer = csv.writer(file)
@@ -151,7 +172,7 @@ def run_part(name, args):
             try:
                 writer.writerows(measure(part, timer, problem, leaders))
             except (RuntimeError, kp.KernelpickError) as error:
-                writer.writerow([json.dumps(problem.values), 0, "pick", None, None, repr(error)])
+                writer.writerow([json.dumps(problem.values), 0, "pick", None, None, repr(error), None])
                 if isinstance(error, torch.AcceleratorError):
                     raise
             file.flush()
@@ -159,7 +180,7 @@ def run_part(name, args):
 
 def summarise(part, rows, rehearsal):
     """Prints the part's figures, and returns whether every pick was correct."""
-    times, sizes, copy = defaultdict(dict), {}, None
+    times, errors, sizes, copy = defaultdict(dict), defaultdict(list), {}, None
     for row in rows:
         if row["fault"]:
             print(f"  {row['call']} {row['variant']} on {row['problem']}: {row['fault']}")
@@ -168,6 +189,7 @@ def summarise(part, rows, rehearsal):
         else:
             own, sizes[row["problem"]] = times[row["problem"]], int(row["bytes"])
             own[row["call"]] = min(own.get(row["call"], math.inf), float(row["us"]))
+            errors[row["call"]].append(float(row["error"]))
     times = {problem: own for problem, own in times.items() if "pick" in own}
 
     def report(label, ratios):
@@ -188,11 +210,19 @@ def summarise(part, rows, rehearsal):
     for label, calls in part.rivals.items():
         report(f"speed over {label}", over(calls))
     report("efficiency of the pick", {problem: min(ratio, 1) for problem, ratio in over(["leader"]).items()})
+    between = {problem: own for problem, own in times.items() if {"table", "leader"} <= own.keys()}
+    for call, label in {"pick": "the pick", "table": "the nearest size's winner"}.items():
+        ratios = {problem: min(own["leader"] / own[call], 1) for problem, own in between.items()}
+        report(f"off a table's sizes: {label}", ratios)
     if part.streams and copy:
         large = [problem for problem in times if sizes[problem] > LARGE or rehearsal]
         shares = {problem: sizes[problem] / times[problem]["pick"] / copy for problem in large}
         detail = "" if rehearsal else f" ({copy / 1e6:.2f} TB/s), above {LARGE / 1e6:.0f} MB"
         report(f"share of copy bandwidth{detail}", shares)
+    for call in (each for each in errors if each not in ("leader", "table")):
+        print(
+            f"error of {call} against fp32: mean {fmean(errors[call]):.2e}, largest {max(errors[call]):.2e}"
+        )
     picks = sum(row["call"] == "pick" for row in rows)
     print(f"{len(times)} of {picks} results are correct.")
     return 0 < len(times) == picks
