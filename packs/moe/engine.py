@@ -133,7 +133,7 @@ def moe(
     # A launch may start before the last has ended.
     follows = {"EARLY": has_tma, "launch_pdl": has_tma or None}
 
-    bins = max(triton.next_power_of_2(experts), 256)
+    bins = max(triton.next_power_of_2(int(experts)), 256)
     span = 1024 * max(cdiv(pairs, 128 * 1024), 1)
     programs = cdiv(pairs, span)
     counts, cursors = (x.new_empty(programs, bins, dtype=torch.int32) for _ in range(2))
@@ -168,7 +168,7 @@ def moe(
     results = out
     if pairs:
         results = product("down", product("up", x, gate_up, gate_up_scale, inner), down, down_scale, hidden)
-    choices = triton.next_power_of_2(max(top_k, 1))
+    choices = triton.next_power_of_2(max(int(top_k), 1))
     block = cdiv(16384, max(choices, 16))
     moe_sum[(tokens * cdiv(hidden, block),)](
         results, topk_ids, topk_weights, out, hidden, experts, top_k, choices, block, **follows

@@ -150,10 +150,7 @@ def scaled_gemm(
     split, early = split_k > 1, on_hopper and split_k > 1
     sums = out.new_empty(split_k * m, n, dtype=torch.float32) if split else out
     tensors = [each for each in (x, weight, x_scale, weight_scale, bias, sums) if each is not None]
-    wide = (
-        max(size * stride for each in tensors for size, stride in zip(each.shape, each.stride(), strict=True))
-        >= 2**30
-    )
+    wide = any(each.size(axis) * each.stride(axis) >= 2**30 for each in tensors for axis in range(each.ndim))
     scaled_product[(tiles, split_k)](
         *(TensorDescriptor.from_tensor(each, [rows, 128]) if tma else each for each, rows in operands),
         x_scale, weight_scale, None if split else bias, sums, m, n, k, cdiv(steps, split_k),
@@ -169,7 +166,5 @@ def scaled_gemm(
 
 
 def _suits_tma(tensor: Tensor) -> bool:
-    (pitch, stride), width = tensor.stride(), tensor.shape[1]
-    return (
-        stride == 1 and pitch >= width > 0 and pitch % 16 == tensor.data_ptr() % 16 == 0 and len(tensor) > 0
-    )
+    (pitch, stride), (rows, width) = tensor.stride(), tensor.shape
+    return stride == 1 and pitch >= width > 0 and pitch % 16 == tensor.data_ptr() % 16 == 0 and rows > 0

@@ -77,6 +77,30 @@ def test_it_runs_at_each_size_and_alignment(tmp_path, device):
         engine.pick(x, max_workspace=1599)
 
 
+CAUGHT = """try:
+        half = x.new_empty(n if x.nbytes < 160 else 2 * n)
+    except TypeError:
+        half = x.new_empty(n)"""
+
+
+@pytest.mark.parametrize(
+    ("code", "traced"),
+    [
+        ("half = x.contiguous().new_empty((1 + (x.is_cuda and x.size(0) > 39), x.numel())).view(-1)", True),
+        ("half = torch.empty(n if n < 40 else 2 * n, dtype=x.dtype, device=x.device)", False),
+        ("half = x.new_empty(n if len(x) < 40 else 2 * n)", False),
+        (CAUGHT, False),
+    ],
+)
+def test_a_new_size_is_traced_only_through_what_keeps_a_trace(tmp_path, device, code, traced):
+    engine = kp.engine(write(tmp_path / "add", "half = x.new_empty(2, n)[1]", code))
+    for n in (33, 34, 35, 41, 42, 37):
+        x = torch.randn(n, device=device)
+        torch.testing.assert_close(engine(x), x + 2)
+    assert [each.workspace_bytes // 4 for each in engine._plans.values()] == [33, 34, 35, 82, 84, 37]
+    assert [not kind.untraceable for kind in engine._traces.kinds.values()] == [traced]
+
+
 def test_it_is_found_by_name_folder_or_file(tmp_path, monkeypatch, cli):
     folder = write(tmp_path / "packs" / "add")
     monkeypatch.setenv("KERNELPICK_PACK_PATH", str(folder.parent))
@@ -96,6 +120,9 @@ def test_it_is_found_by_name_folder_or_file(tmp_path, monkeypatch, cli):
         (("x.new_empty(2, n)", "torch.empty(2, n)"), "allocates on cpu"),
         (("(x, bias, half", "(x[1:], bias, half"), "view of x with another start"),
         (("x.new_empty(2, n)[1]", "x.new_empty(2, n)[2]"), "raises IndexError"),
+        (("(half, None, out,", "(half, None, x.new_empty(n),"), "no kernel is given the output out"),
+        (("(x, bias, half", "(x.data_ptr(), bias, half"), "cannot pass a kernel an address"),
+        (("x.new_empty(2, n)[1]", "x.new_empty(2, n)[x.data_ptr() % 128]"), "only modulo 16"),
         (("*, n, BLOCK", "*, m, BLOCK"), "'m' is no tensor, symbol or field"),
         (('"out": "dtype[n]"', '"out": "dtype[k]"'), "'k' cannot be read here"),
         (('"out": "dtype[n]"', '"out": "n"'), "not a dtype and a shape"),

@@ -218,6 +218,23 @@ def mla_decode(draw):
     return lambda: kp.ops.mla_decode(q, cache, **named)
 
 
+def scaled_linear(draw):
+    m, n, k = draw.length() or 3, draw.choose("n", 1024, 100), draw.choose("k", 4096, 72)
+    x, weight = (draw.tensor(*each, k, dtype=torch.float8_e4m3fn) for each in [("x", m), ("w", n)])
+    rows, steps = (-(-n // 128), -(-k // 128)) if draw.choose("blocks", True, False) else (n, 1)
+    scales = [draw.tensor("scales", each, steps, dtype=torch.float32) for each in (m, rows)]
+    return lambda: kp.ops.scaled_linear(x, weight, *scales)
+
+
+def fused_moe(draw):
+    tokens, top_k, experts = draw.length(), draw.choose("top_k", 4, 1, 0), draw.choose("experts", 8, 1, 300)
+    hidden, inner = draw.choose("hidden", 256, 100), draw.choose("inner", 128, 1)
+    weights = draw.tensor("gate_up", experts, 2 * inner, hidden), draw.tensor("down", experts, hidden, inner)
+    x = MEMORY[0].view(weights[0].dtype)[: tokens * hidden].view(tokens, hidden)
+    ids = torch.empty(tokens, top_k, dtype=torch.int32)
+    return lambda: kp.ops.fused_moe(x, *weights, ids.view(torch.float32), ids)
+
+
 FLYDSL = {"knobs": {"backend": "flydsl"}}
 WALKS = [
     ("gemm", linear, "h100", {}),
@@ -231,6 +248,8 @@ WALKS = [
     ("attention", masked_attention, "h100", {}),
     ("attention", paged_attention, "h100", {}),
     ("mla_decode", mla_decode, "h100", {}),
+    ("scaled_gemm", scaled_linear, "h100", {}),
+    ("moe", fused_moe, "h100", {}),
 ]
 
 

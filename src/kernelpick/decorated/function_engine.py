@@ -2,19 +2,16 @@
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch.overrides import TorchFunctionMode
 
+from kernelpick.decorated.function_memory import Alignment, Memory, TracedMemory
 from kernelpick.decorated.space import Space
 from kernelpick.jit.copies import tensors_in
-from kernelpick.jit.host_state import storage_id
-from kernelpick.jit.meta_tensors import EMPTY
-from kernelpick.jit.tensors import torch_dtype
 from kernelpick.jit.triton_backend import dry_run
 from kernelpick.variants.descriptors.files import Place
 from kernelpick.variants.descriptors.parts import build_signature
@@ -22,7 +19,6 @@ from kernelpick.variants.descriptors.schema import Ued
 from kernelpick.variants.descriptors.schema_base import check
 from kernelpick.variants.descriptors.scope import Scope
 from kernelpick.variants.dispatch import (
-    WORKSPACE_ALIGNMENT,
     Argument,
     Buffer,
     Launch,
@@ -37,7 +33,7 @@ from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, suggest
 from kernelpick.variants.expr import Env, Expr, Lit
 from kernelpick.variants.fields import FIELD_TYPES, split_values
-from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE, Layout, Problem, Signature
+from kernelpick.variants.problem import POINTER_ALIGNMENT, Problem, Signature
 from kernelpick.variants.target import Target
 from kernelpick.variants.template import Source, Variant
 from kernelpick.variants.tracing import Traced
@@ -149,8 +145,7 @@ class FunctionDispatch(OpaqueDispatch):
 
     def schedule(self, variant: Variant, problem: Problem, context: Env) -> Schedule:
         sizes = [size for each in problem.layouts.values() for size in (*each.dims, *each.strides)]
-        if any(isinstance(each, Traced) for each in (*sizes, *problem.symbols.values())):
-            raise TypeError("torch would lose the trace of a size")
+        traced = any(isinstance(each, Traced) for each in (*sizes, *problem.symbols.values()))
         target = Target(**{each.name: cast(Any, context[f"device.{each.name}"]) for each in fields(Target)})
         params, values = self._params, {"target": target, **problem.declared_values}
         unset = (name for name in variant.metadata if name not in params or _is_required(params[name]))
@@ -159,13 +154,14 @@ class FunctionDispatch(OpaqueDispatch):
         arguments |= self._space.choice(variant).kwargs
         try:
             with torch.inference_mode(False), dry_run.skipping_launches(target):
-                with (memory := _Memory(problem.layouts)):
+                with (memory := (TracedMemory if traced else Memory)(problem.layouts)):
                     self._function(**arguments | memory.tensors)
                 listed = cast(dry_run.Listed, dry_run.this_thread.listed)
             if listed.unread:
                 raise InputError(f"a plan cannot hold {listed.unread[0]}")
-            memory.check_unchanged()
+            memory.check()
             launches = tuple(self._launch(each, memory) for each in listed.launches if all(each.grid))
+            _check_outputs(launches, problem)
         except Exception as error:
             cause = error if isinstance(error, InputError) else f"it raises {error!r}"
             raise InputError(
@@ -173,10 +169,11 @@ class FunctionDispatch(OpaqueDispatch):
             ) from error
         return Schedule(launches, memory.workspace_bytes)
 
-    def _launch(self, launch: dry_run.Launch, memory: "_Memory") -> Launch:
-        kernel, (x, y, z) = launch.kernel, map(int, launch.grid)
+    def _launch(self, launch: dry_run.Launch, memory: Memory) -> Launch:
+        kernel = launch.kernel
+        x, y, z = (cast(int, each) if type(each) is Traced else int(each) for each in launch.grid)
         given = {**dict(zip(kernel.names, launch.args, strict=False)), **launch.kwargs}
-        args = {name: memory.argument(each) for name, each in given.items() if name in kernel.names}
+        args = {name: _argument(each, memory) for name, each in given.items() if name in kernel.names}
         options = {name: each for name, each in given.items() if name not in args and each is not None}
         if kernel.function not in self._sources:
             self._sources[kernel.function] = self._source(kernel)
@@ -197,65 +194,25 @@ def _is_required(param: inspect.Parameter) -> bool:
     return param.default is param.empty
 
 
-class _Memory(TorchFunctionMode):
-    """Stands in for a call's tensors, and gives what the function allocates a place in the workspace."""
-
-    def __init__(self, layouts: Mapping[str, Layout]) -> None:
-        super().__init__()
-        self.tensors, self.workspace_bytes = {name: _stand_in(each) for name, each in layouts.items()}, 0
-        self._given = {storage_id(each): (name, layouts[name]) for name, each in self.tensors.items()}
-        self._made: dict[int | None, tuple[torch.Tensor, int]] = {}  # each with its offset
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **kwargs or {})
-        for tensor in () if isinstance(result, int | torch.Size) else tensors_in(result):
-            if (key := storage_id(tensor)) in self._given or key in self._made:
-                continue
-            if func not in EMPTY:
-                raise InputError(f"torch's {func.__name__} makes a tensor, and only kernels may compute")
-            if not tensor.is_meta:
-                raise InputError(f"it allocates on {tensor.device}; use the device of an argument")
-            offset = -(-self.workspace_bytes // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
-            self._made[key] = tensor, offset
-            self.workspace_bytes = offset + tensor.untyped_storage().nbytes()
-        return result
-
-    def check_unchanged(self) -> None:
-        if any(each._version for each in (*self.tensors.values(), *(it for it, _ in self._made.values()))):
-            raise InputError("an operation of torch's writes to a tensor, and only kernels may")
-
-    def argument(self, value: Any) -> Argument:
-        if isinstance(value, torch.Tensor):
-            return self._buffer(value)
-        if hasattr(value, "block_shape"):
-            if getattr(value, "padding", "zero") != "zero":
-                raise InputError("a plan's tensor descriptors pad only with zeros")
-            shape, strides, block = (tuple(each) for each in (value.shape, value.strides, value.block_shape))
-            return TensorDescriptorArg(self._buffer(value.base), shape, strides, block)
-        if tensors_in(value):
-            raise InputError("a plan cannot pass a kernel a tuple of tensors")
-        return cast(Argument, value.value if type(value).__name__ == "constexpr" else value)
-
-    def _buffer(self, tensor: torch.Tensor) -> Buffer:
-        key, start = storage_id(tensor), int(tensor.storage_offset()) * tensor.itemsize
-        view = dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride()
-        if key in self._given:
-            name, layout = self._given[key]
-            if view[0] != layout.dtype or start != (0 if layout.aligned else tensor.itemsize):
-                raise InputError(f"a kernel gets a view of {name} with another start or dtype")
-            return Buffer(name, Layout(*view, layout.aligned, layout.small))
-        if key not in self._made:
-            raise InputError("a kernel gets a tensor that is neither an argument nor allocated in the call")
-        small = tensor.untyped_storage().nbytes() < SMALL_STORAGE
-        return Buffer(
-            "workspace", Layout(*view, start % POINTER_ALIGNMENT == 0, small), self._made[key][1] + start
-        )
+def _argument(value: Any, memory: Memory) -> Argument:
+    if isinstance(value, torch.Tensor):
+        return memory.buffer(value)
+    if hasattr(value, "block_shape"):
+        if getattr(value, "padding", "zero") != "zero":
+            raise InputError("a plan's tensor descriptors pad only with zeros")
+        shape, strides, block = (tuple(each) for each in (value.shape, value.strides, value.block_shape))
+        return TensorDescriptorArg(memory.buffer(value.base), shape, strides, block)
+    if isinstance(value, Alignment):
+        raise InputError("a plan cannot pass a kernel an address; pass the tensor")
+    if tensors_in(value):
+        raise InputError("a plan cannot pass a kernel a tuple of tensors")
+    return cast(Argument, value.value if type(value).__name__ == "constexpr" else value)
 
 
-def _stand_in(layout: Layout) -> torch.Tensor:
-    """Its `data_ptr()` tells its alignment."""
-    start = 0 if layout.aligned else 1
-    memory = torch.empty(start + layout.span, dtype=torch_dtype(layout.dtype), device="meta")
-    return memory.as_strided(layout.dims, layout.strides, start)
+def _check_outputs(launches: Sequence[Launch], problem: Problem) -> None:
+    """The caller would get whatever the memory held before."""
+    buffers = (getattr(each, "buffer", each) for launch in launches for each in launch.args.values())
+    given = {each.name for each in buffers if isinstance(each, Buffer) and each.offset is None}
+    for name, layout in problem.layouts.items():
+        if not problem.signature.tensors[name].read and name not in given and 0 not in layout.dims:
+            raise InputError(f"no kernel is given the output {name}; write to it, and return nothing")
