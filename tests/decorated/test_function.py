@@ -8,7 +8,9 @@ import logging
 import pickle
 import re
 import sys
+from dataclasses import make_dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -185,6 +187,37 @@ def test_each_returned_tensor_is_compared_unless_its_shape_follows_the_variant(d
     with pytest.warns(kp.KernelpickWarning, match=r"rejecting BLOCK=32.*differs.*the result\[2\]") as caught:
         assert torch.equal(sums(x)["parts"][2], 2 * x)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("holder", [SimpleNamespace, make_dataclass("Holder", ["y"])])
+def test_a_tensor_in_a_returned_object_is_compared(device, holder):
+    @blocks
+    def held(x, *, BLOCK):
+        return holder(y=launch(x, x * (3 if BLOCK == 32 else 1), torch.empty_like(x), BLOCK))
+
+    with pytest.warns(kp.KernelpickWarning, match="rejecting BLOCK=32.*differs"):
+        held(torch.randn(40, device=device))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool])
+def test_zeros_that_it_returns_are_not_taken_for_unwritten(device, dtype):
+    @blocks
+    def negatives(x, *, BLOCK):
+        return (launch(x, x, torch.empty_like(x), BLOCK) < (0 if BLOCK != 32 else 9)).to(dtype)
+
+    with pytest.warns(kp.KernelpickWarning, match="rejecting BLOCK=32") as caught:
+        assert not negatives(torch.ones(40, device=device)).any()
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(("change", "words"), [(torch.Tensor.half, "torch.float16"), (id, "no tensor")])
+def test_a_variant_that_returns_another_kind_of_result_is_refused(device, change, words):
+    @blocks
+    def split(x, *, BLOCK):
+        return change(x) if BLOCK == 32 else x + 0
+
+    with pytest.raises(kp.InputError, match=f"BLOCK=32 returns {words}"):
+        split(torch.ones(40, device=device))
 
 
 def test_a_workspace_that_one_variant_leaves_partly_unwritten_is_found(device):

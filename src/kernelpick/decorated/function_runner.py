@@ -4,7 +4,9 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from functools import cached_property, partial
+from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
@@ -49,7 +51,7 @@ class FunctionTrials(KernelTrials):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._function = cast(PlainFunction, self._live)
-        self._returned: dict[Variant, list[tuple[torch.Size, torch.dtype] | None]] = {}
+        self._returned: dict[Variant, list[tuple[torch.Size, torch.dtype]]] = {}
         self._raised: dict[Variant, Exception] = {}
         self._dry_runs: dict[Variant, DryRun | None] = {}
         self._given: tuple[Any, PrivateCopy] | None = None  # the latest copies, and the arguments on them
@@ -73,10 +75,22 @@ class FunctionTrials(KernelTrials):
                     f"{self._name}: the variant {variant} raises {error!r}, where others run; "
                     "mend the function, or leave the variant out with a constraint"
                 ) from error
+            self._check_returned()
             return measured
         finally:
             self._raised, self._given = {}, None
             vars(self).pop("_originals", None)
+
+    def _check_returned(self) -> None:
+        """These could not be compared, and the caller would get one or the other as the timings fell."""
+        for (variant, own), (other, theirs) in itertools.permutations(self._returned.items(), 2):
+            same_shapes = [shape for shape, _ in own] == [shape for shape, _ in theirs]
+            if own != theirs and (same_shapes or not own):
+                mine, others = (", ".join(str(dtype) for _, dtype in each) for each in (own, theirs))
+                raise InputError(
+                    f"{self._name}: the variant {variant} returns {mine or 'no tensor'}, and {other} returns "
+                    f"{others}; a result must not depend on the variant"
+                )
 
     def _dry_run(self, variant: Variant) -> DryRun | None:
         if variant not in self._dry_runs:
@@ -132,7 +146,7 @@ class FunctionTrials(KernelTrials):
         try:
             with Keeping(self._originals, [*copies, *read]):
                 result = body()
-            self._returned[variant] = [(each.shape, each.dtype) for each in tensors_in(result)]
+            self._returned[variant] = [(each.shape, each.dtype) for each in _results_in(result)]
             return result
         finally:
             self._originals.restore()
@@ -146,7 +160,7 @@ class FunctionTrials(KernelTrials):
         """A result whose shape follows the variant, as a padded one does, cannot be compared."""
         kinds = [{*each} for each in itertools.zip_longest(*self._returned.values())]
         results = [
-            torch.zeros(kind[0], dtype=kind[1], device=self._device.handle)
+            _place_for(*kind, self._device.handle)
             if kind and not others and kind[1] is not torch.complex128
             else None
             for kind, *others in kinds
@@ -156,7 +170,7 @@ class FunctionTrials(KernelTrials):
     def _launch(self, variant: Variant, copies: Any) -> None:
         self._originals.restore()
         with self._hooks(variant, copies), _MarkingEmpty():
-            results = tensors_in(self._run(variant, copies))
+            results = _results_in(self._run(variant, copies))
         kept = copies[_RESULT] if isinstance(copies[_RESULT], list) else [copies[_RESULT]]
         for result, place in zip(results, kept, strict=False):
             if place is not None and result.shape == place.shape:
@@ -176,6 +190,26 @@ class FunctionTrials(KernelTrials):
                 f"{self._name}: results are not compared, since on other values it raises {error!r}",
             )
             return {}
+
+
+def _results_in(result: Any) -> list[torch.Tensor]:
+    """Its tensors, and those of any dataclass or namespace in it."""
+    if isinstance(result, SimpleNamespace):
+        result = vars(result)
+    elif is_dataclass(result) and not isinstance(result, type):
+        result = [getattr(result, each.name, None) for each in fields(result)]
+    if isinstance(result, dict | list | tuple):
+        parts = result.values() if isinstance(result, dict) else result
+        return [each for part in parts for each in _results_in(part)]
+    return tensors_in(result)
+
+
+def _place_for(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """An element that keeps its first value counts as unwritten, so integers start at an unlikely one."""
+    place = torch.zeros(shape, dtype=dtype, device=device)
+    if not place.is_floating_point():
+        bits(place).fill_(torch.iinfo(bits(place).dtype).min + 37)
+    return place
 
 
 class _MarkingEmpty(TorchFunctionMode):
