@@ -129,6 +129,14 @@ def test_every_run_starts_from_the_callers_arguments(x):
     assert x.shape == (1, 8) and was_timed(append)
 
 
+def test_numpys_values_among_its_arguments_do_not_stop_the_timing(x):
+    @blocks
+    def scaled(x, factor, others, *, BLOCK):
+        return plus(x, others[0], BLOCK) * int(factor * others[1].sum())
+
+    assert scaled(x, np.int64(3), [x, np.ones(2)]).eq(12).all() and was_timed(scaled)
+
+
 def test_a_sparse_argument_is_not_timed(x):
     assert blocks(lambda x, mask, *, BLOCK: plus(x, x, BLOCK))(x, x.to_sparse()).eq(2).all()
 

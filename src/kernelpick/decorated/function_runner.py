@@ -59,8 +59,14 @@ class FunctionTrials(KernelTrials):
         self._arguments = {name: self._to_copy(each) for name, each in self._arguments.items()}
 
     def _to_copy(self, value: Any) -> Any:
-        if not tensors_in(value):  # but for what would be taken for memory that cannot be copied
-            return None if is_object(value) or isinstance(value, np.ndarray) else value
+        """Without what would be taken for memory that cannot be copied. A run takes only tensors from it."""
+        if isinstance(value, dict):
+            return {name: self._to_copy(each) for name, each in value.items()}
+        if isinstance(value, list | tuple):
+            items = [*map(self._to_copy, value)]
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        if not tensors_in(value):
+            return None if is_object(value) or isinstance(value, np.ndarray | np.generic) else value
         on_gpu = self._device.handle.type != "cpu"
         return map_tensors(lambda each: None if on_gpu and each.is_cpu else each, value)
 
@@ -160,7 +166,7 @@ class FunctionTrials(KernelTrials):
         """A result whose shape follows the variant, as a padded one does, cannot be compared."""
         kinds = [{*each} for each in itertools.zip_longest(*self._returned.values())]
         results = [
-            _place_for(*kind, self._device.handle)
+            _place_for(kind[0], kind[1], self._device.handle)
             if kind and not others and kind[1] is not torch.complex128
             else None
             for kind, *others in kinds
