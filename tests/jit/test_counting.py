@@ -9,6 +9,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -351,3 +352,57 @@ def test_a_tile_that_follows_an_unrolled_loop_is_taken_at_its_first_trip():
     counts, sizes = count(halving, BLOCKS, meta(256), grid=lambda meta: (512 // meta["BLOCK"],))
     assert (counts.accesses[0].elements.tolist(), sizes.fill.tolist()) == ([64, 256], [[0.75, 0.1875]])
     assert Demands(counts, H100).occupancy.shape == (2,)
+
+
+@triton.jit
+def gathered(x, BLOCK: tl.constexpr):
+    index, rows = tl.arange(0, BLOCK), ()
+    for row in tl.static_range(3):
+        rows = rows + (tl.load(x + row * BLOCK + index),)  # noqa: RUF005
+    tl.store(x + index, rows[0] + rows[1] + rows[2])
+
+
+@triton.jit
+def folded(x, BLOCK: tl.constexpr):
+    index = tl.arange(0, BLOCK)
+    cube = tl.reshape(tl.load(x + index), [2] * (BLOCK.bit_length() - 1))
+    for axis in tl.static_range(BLOCK.bit_length() - 1):
+        cube += tl.reshape(tl.arange(0, 2), [2] + [1] * axis)
+    tl.store(x + index, tl.reshape(cube, [BLOCK]))
+
+
+@triton.jit
+def by_kind(x, n, BLOCK: tl.constexpr):
+    index = tl.arange(0, BLOCK)
+    if isinstance(n, tl.tensor) and n.dtype.is_ptr():
+        n = tl.load(n)
+    bits = tl.load(x + index).to(tl.dtype(f"uint{x.dtype.element_ty.primitive_bitwidth}"), bitcast=True)
+    hashed = tl.where(tl.program_id(0) > 0, 0xFFFFFFFFFFFFFFFF, 1) * bits
+    tl.store(x + index, libdevice.mul_rn(hashed.to(tl.float32), 2.0), (index < n).logical_and(bits > 0))
+
+
+@triton.jit
+def by_keyword(x, BLOCK: tl.constexpr):
+    rows = tl.make_tensor_descriptor(x, [64, 256], [256, 1], [1, BLOCK])
+    rows.store(offsets=[0, 0], value=rows.load(offsets=[1, 0]))
+    rows.atomic_add(offsets=[2, 0], value=rows.load([3, 0]))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "args", "loads"),
+    [
+        (gathered, [], [192, 768]),
+        (folded, [], [64, 256]),
+        (by_kind, [50], [64, 256]),
+        (by_kind, [meta(1, dtype=torch.int32)], [65, 257]),
+        (by_keyword, [], [128, 512]),
+    ],
+)
+def test_python_that_the_compiler_runs_is_followed(kernel, args, loads):
+    found = np.zeros((2, len(BLOCKS)))
+    for rows, counts, sizes in LiveKernel(kernel).group_counter(BLOCKS, [None] * 2)(
+        [meta(64, 256), *args], {}, (1,)
+    ):
+        assert not counts.unread
+        found[:, rows] = [totals(counts, sizes)[kind] for kind in ("load", "store")]
+    assert found.tolist() == [loads, [64, 256]]

@@ -89,12 +89,14 @@ class WorkCounter:
         for reading in self._readings:
             if reading.kinds == kinds and reading.assumed.holds(inputs):
                 return reading
-        reading = self._read(inputs, kinds)
+        try:
+            reading = self._read(inputs, kinds, Graph())
+        except UnreadableError:  # a loop may build a tuple, or a shape from its counter
+            reading = self._read(inputs, kinds, Graph(unrolls=True))
         self._readings = [reading, *self._readings[: MOST_READINGS - 1]]
         return reading
 
-    def _read(self, inputs: Inputs, kinds: Hashable) -> _Reading:
-        graph = Graph()
+    def _read(self, inputs: Inputs, kinds: Hashable, graph: Graph) -> _Reading:
         arguments = _Arguments(graph, inputs)
         language = Language(graph, arguments.read)
         given = {param: inputs.arguments.get(param.name, MISSING) for param in self._jit.params}
@@ -119,7 +121,7 @@ class WorkCounter:
 
 
 class GroupCounter:
-    """Counts all configs in one walk, or else those of each setting of their flags in one."""
+    """Counts all configs in one walk, or else one for each setting of their flags, or of all constexprs."""
 
     def __init__(
         self, wrapped: Any, jit: Any, configs: Sequence[Mapping[str, Any]], hooks: Sequence[Any]
@@ -132,13 +134,23 @@ class GroupCounter:
     def count(self, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any) -> list[Launched]:
         """As `WorkCounter.count`."""
         counters = self._counters
-        try:
-            return [Launched(rows, *counter.count(args, kwargs, grid)) for rows, counter in counters]
-        except UnreadableError:
-            if len(counters) > 1 or not 0 < (groups := flag_groups(self._configs)).max() < MOST_GROUPS:
-                raise
-        self._counters = [self._counter(np.flatnonzero(groups == each)) for each in range(groups.max() + 1)]
-        return self.count(args, kwargs, grid)
+        while True:
+            try:
+                found = [Launched(rows, *counter.count(args, kwargs, grid)) for rows, counter in counters]
+            except UnreadableError:
+                if not (counters := self._finer(len(counters))):
+                    raise
+            else:
+                self._counters = counters
+                return found
+
+    def _finer(self, count: int) -> list[tuple[Any, WorkCounter]]:
+        """More counters than `count`, or none."""
+        fields = {name for config in self._configs for name in config}
+        for groups in flag_groups(self._configs), _groups(self._configs, fields):
+            if count <= groups.max() < MOST_GROUPS:
+                return [self._counter(np.flatnonzero(groups == each)) for each in range(groups.max() + 1)]
+        return []
 
     def _counter(self, rows: Any) -> tuple[Any, WorkCounter]:
         configs, hooks = ([each[row] for row in rows] for each in (self._configs, self._hooks))
@@ -151,9 +163,12 @@ def flag_groups(configs: Sequence[Mapping[str, Any]]) -> Any:
     A flag is a field with a value that is no size. It may change a tile's rank, or an axis.
     """
     items = (item for config in configs for item in config.items())
-    flags = {name for name, value in items if type(value) is not int or value == 0} - _OPTIONS.keys()
-    groups: dict[str, int] = {}
-    return np.array([groups.setdefault(repr([*map(each.get, flags)]), len(groups)) for each in configs])
+    return _groups(configs, {name for name, value in items if type(value) is not int or value == 0})
+
+
+def _groups(configs: Sequence[Mapping[str, Any]], fields: set[str]) -> Any:
+    names, groups = fields - _OPTIONS.keys(), dict[str, int]()
+    return np.array([groups.setdefault(repr([*map(each.get, names)]), len(groups)) for each in configs])
 
 
 class _Arguments:

@@ -1,5 +1,6 @@
 """What each function of `triton.language` does to tiles. Those written in Triton are walked instead."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -57,9 +58,13 @@ _PLAIN = {
     "trunc": 1,
 }
 _PLAIN |= {"nearbyint": 1, "umulhi": 1, "isnan": 1, "isinf": 1, "signbit": 1, "copysign": 1, "fmod": 20}
-_BINARY = ("add", "sub", "mul", "minimum", "maximum", "cdiv")
+_PLAIN |= {"popc": 1, "clz": 1, "ffs": 2, "ldexp": 2}
+_BINARY = {name: name for name in ("add", "sub", "mul", "minimum", "maximum", "cdiv")}
+_BINARY |= {"logical_and": "and_", "logical_or": "or_"}
+_MODES = re.compile("^fast_|_r[nzdu]$")  # of libdevice's functions: how exact, and how they round
 _NOTHING = ("static_print", "device_assert", "device_print", "assume", "debug_barrier")
 MISSING = ("missing", None)  # the input that stands for every integer that was not given
+OF_DESCRIPTOR = "_tensor_descriptor"  # ends the name of the function for a descriptor's method
 _PHILOX = 70.0  # instructions for four random numbers
 
 
@@ -101,9 +106,11 @@ class Language:
         self._integer_loads: dict[str | None, int] = {}
 
     def find(self, name: str) -> Callable[..., Any] | None:
-        graph, plain = self._graph, name.removeprefix("fast_")
-        if name in _BINARY:
-            return lambda x, y, *_, **__: graph.binary(name, x, y)
+        graph, plain = self._graph, name if name in _SPECIAL else _MODES.sub("", name)
+        if plain in _BINARY:
+            return lambda x, y, *_, **__: graph.binary(_BINARY[plain], x, y)
+        if name in ("globaltimer", "smid"):
+            return lambda: graph.tile("argument", (), tl.int32, [])
         if name in _NOTHING or name.startswith("gdc_"):
             return lambda *_, **__: None
         if plain in _SPECIAL or plain in _PLAIN:
@@ -112,7 +119,9 @@ class Language:
                 [each for each in args if each is not None], None, cost, kind
             )
         if name.startswith("atomic_"):
-            return partial(self._atomic, name)
+            if name.endswith(OF_DESCRIPTOR):
+                return self._atomic_tensor_descriptor
+            return self._atomic_cas if name == "atomic_cas" else self._atomic
         if name.startswith("rand"):
             return partial(self._random, name)
         if name in ("sum", "max", "min", "argmax", "argmin", "xor_sum", "reduce_or"):
@@ -350,7 +359,7 @@ class Language:
         self, pointer: Any, mask: Any = None, other: Any = None, boundary_check: Any = (), *_: Any, **how: Any
     ) -> Tile:
         if isinstance(pointer, Window):
-            return self._through("load", pointer, how.get("offsets", mask), boundary_check, [])
+            return self._through("load", pointer, None, boundary_check, [])
         result = self._access("load", pointer, mask, [])
         if result.is_index and result.itemsize >= 4:
             # The second integer that a program reads from a tensor usually ends what the first one starts.
@@ -361,19 +370,25 @@ class Language:
     def store(
         self, pointer: Any, value: Any, mask: Any = None, boundary_check: Any = (), *_: Any, **__: Any
     ) -> None:
-        if not isinstance(pointer, Window):
-            self._access("store", pointer, mask, [value])
-        elif pointer.offsets is None:
-            self._through("store", pointer, value, (), [mask])
-        else:
-            self._through("store", pointer, None, boundary_check, [value])
-
-    load_tensor_descriptor, store_tensor_descriptor = load, store
-
-    def _atomic(self, name: str, pointer: Any, val: Any, mask: Any = None, *_: Any, **how: Any) -> Tile:
         if isinstance(pointer, Window):
-            return self._through("atomic", pointer, val, (), [mask])
-        return self._access("atomic", pointer, None if name == "atomic_cas" else mask, [val])
+            self._through("store", pointer, None, boundary_check, [value])
+        else:
+            self._access("store", pointer, mask, [value])
+
+    def load_tensor_descriptor(self, desc: Window, offsets: Any, **_: Any) -> Tile:
+        return self._through("load", desc, offsets, (), [])
+
+    def store_tensor_descriptor(self, desc: Window, offsets: Any, value: Any) -> None:
+        self._through("store", desc, offsets, (), [value])
+
+    def _atomic(self, pointer: Tile, val: Any, mask: Any = None, *_: Any, **__: Any) -> Tile:
+        return self._access("atomic", pointer, mask, [val])
+
+    def _atomic_cas(self, pointer: Tile, cmp: Any, val: Any, *_: Any, **__: Any) -> Tile:
+        return self._atomic(pointer, val)
+
+    def _atomic_tensor_descriptor(self, desc: Window, offsets: Any, value: Any) -> Tile:
+        return self._through("atomic", desc, offsets, (), [value])
 
     def _random(self, name: str, seed: Any, offset: Any, *_: Any, **__: Any) -> Any:
         dtype, count = tl.uint32 if "int" in name else tl.float32, 4 if name.endswith("4x") else 1

@@ -28,6 +28,7 @@ ON_NUMBERS: dict[str, Any] = {
     "minimum": symbols.least_but_at_the_edge,
     "maximum": symbols.most,
 }
+MOST_INDEX = 2**53
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 DIVISION, CONSTANT_DIVISION, FLOAT_DIVISION = 8.0, 2.0, 2.0  # instructions for each element
 
@@ -101,8 +102,10 @@ class Tile:
 class Graph(Formulas):
     """The tiles of one walk, in the order in which they are made."""
 
-    def __init__(self) -> None:
+    def __init__(self, unrolls: bool = False) -> None:
+        """With `unrolls`, each trip of a `static_range` is walked, and its counter is a plain number."""
         super().__init__()
+        self.unrolls = unrolls
         self.tiles: list[Tile] = []
         self.scope = Scope(None, "body", 0)
         self.scopes = [self.scope]
@@ -141,6 +144,8 @@ class Graph(Formulas):
                 raise TypeError(f"{present!r} is used as a number")
             dtype = tl.int1 if isinstance(present, bool) else tl.int32 if whole else tl.float32
             known: Any = {"base": value, "align": self.apply(symbols.divisor, value)} if whole else {}
+            if isinstance(present, int) and abs(present) > MOST_INDEX:  # a mask of bits, or a hash's factor
+                known = {}
             self._same[key] = self.tile("constant", (), dtype, [], cost=0.0, details={"of": value}, **known)
         return self._same[key]
 

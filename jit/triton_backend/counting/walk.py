@@ -17,7 +17,13 @@ import triton.language as tl
 from triton.runtime.jit import KernelInterface
 
 from kernelpick.jit.triton_backend.counting import symbols
-from kernelpick.jit.triton_backend.counting.language import Language, Range, Window, element_type
+from kernelpick.jit.triton_backend.counting.language import (
+    OF_DESCRIPTOR,
+    Language,
+    Range,
+    Window,
+    element_type,
+)
 from kernelpick.jit.triton_backend.counting.symbols import Number, Symbol
 from kernelpick.jit.triton_backend.counting.tiles import Graph, Scope, Tile, is_number
 from kernelpick.jit.triton_backend.user_kernels import layers
@@ -32,6 +38,7 @@ _OPERATORS |= {ast.And: "and_", ast.Or: "or_"}
 LIKELY_TRIPS = 8  # of a loop whose bounds are not known at all
 LEAVING = 0.1  # the share of programs that take a branch which returns early
 MOST_CALLS, MOST_DEPTH = 2000, 24  # of helper functions
+MOST_UNROLLED = 64  # trips of a `static_range` that are walked one by one
 
 
 class Returned(NamedTuple):
@@ -188,6 +195,10 @@ class Walk:
 
     def _for(self, node: ast.For) -> None:
         graph, over = self._graph, self._value(node.iter)
+        if isinstance(over, Range) and over.unrolled and graph.unrolls:
+            bounds = [*map(graph.fixed, over[:3])]
+            if all(type(each) is int for each in bounds) and len(range(*bounds)) <= MOST_UNROLLED:
+                over = range(*bounds)
         if not isinstance(over, Range):
             for each in over:
                 self._assign(node.target, each)
@@ -306,8 +317,10 @@ class Walk:
                     self._assign(loop.target, each)
                     results.append(self._value(item))
                 return tuple(results)
-            case ast.JoinedStr():
-                return ""
+            case ast.JoinedStr(parts):  # it may name a dtype; with a size in it, it is only a message
+                return "".join(str(each) for each in self._values(parts) if isinstance(each, str | int))
+            case ast.FormattedValue(value):
+                return self._value(value)
         raise TypeError(f"{type(node).__name__} is not known")
 
     def _values(self, nodes: Sequence[ast.expr]) -> list[Any]:
@@ -360,6 +373,8 @@ class Walk:
             return value
         if name == "element_ty" and isinstance(value, tl.dtype):
             return element_type(value)
+        if name in ("bit_length", "bit_count") and is_number(value):
+            return partial(self._constexpr_function, getattr(int, name), [value], {})
         if isinstance(value, Tile) or is_number(value):
             tile = self._graph.lift(value)
             match name:
@@ -373,7 +388,7 @@ class Walk:
                     return self._language.permute(tile)
             return Builtin(name, (tile,), getattr(tl, name, None))
         if isinstance(value, Window) and not hasattr(value, name):
-            return Builtin(name, (value,))
+            return Builtin(name + OF_DESCRIPTOR * (value.offsets is None), (value,))
         found = _imported(getattr(value, name))
         is_triton = isinstance(value, ModuleType) and value.__name__.startswith("triton.language")
         return Builtin(name, (), found) if is_triton and callable(found) else found
@@ -396,6 +411,8 @@ class Walk:
             return reduce(partial(graph.binary, f"{function.__name__}imum"), args)
         elif function is print:
             return None
+        elif function is isinstance:
+            return _is_instance(*args)
         elif function in (int, float) and (isinstance(args[0], Tile) or type(args[0]) is Symbol):
             return args[0]
         elif not isinstance(function, Builtin):
@@ -411,7 +428,7 @@ class Walk:
         if isinstance(function, KernelInterface):
             return self._helper(function, args, named)
         tiles = [each for each in (*args, *named.values()) if isinstance(each, Tile)]
-        if tiles and function not in (isinstance, getattr, hasattr) and not isinstance(function, type):
+        if tiles and function not in (getattr, hasattr) and not isinstance(function, type):
             graph.unread[f"what `{getattr(function, '__name__', function)}` does"] = None
             return graph.elementwise(tiles, cost=10.0)
         return self._constexpr_function(function, args, named)
@@ -464,6 +481,18 @@ def _imported(value: Any) -> Any:
     """A Python value, as the walk holds it."""
     value = value.value if isinstance(value, tl.constexpr) else value
     return tuple(map(_imported, value)) if isinstance(value, list | tl.tuple) else value
+
+
+def _is_instance(value: Any, kinds: Any) -> bool:
+    """As the compiler would answer, to which a tile is a `tl.tensor` and any plain value a `tl.constexpr`."""
+    if type(kinds) is tuple:
+        return any(_is_instance(value, each) for each in kinds)
+    kind = kinds.original if isinstance(kinds, Builtin) else kinds
+    if isinstance(value, Window) and value.offsets is None:
+        return issubclass(tl.tensor_descriptor, kind)
+    if isinstance(value, Tile | Window | tuple):
+        return issubclass(tl.tuple if isinstance(value, tuple) else tl.tensor, kind)
+    return kind is tl.constexpr or isinstance(0 if type(value) in (Symbol, np.ndarray) else value, kind)
 
 
 def _trips(extent: Any, step: Any) -> Any:
