@@ -15,6 +15,7 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial, reduce
+from numbers import Number
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from kernelpick.variants.steps import Operand, Run, Step, guard, in_c, in_python, new_list, new_tuple, updated
@@ -227,7 +228,7 @@ class Traced:
         return not _less(self, other)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, int | float) and _equal(self, other)
+        return isinstance(other, Number) and _equal(self, other)
 
     def __bool__(self) -> bool:
         return not _equal(self, 0)
@@ -260,12 +261,17 @@ def fixed(number: Any) -> Any:
 
 def untraced(value: Any) -> Any:
     """The value with this run's plain numbers in it. This adds no guard, so it must not steer traced code."""
+    return _copied(value, plain=True)
+
+
+def _copied(value: Any, *, plain: bool) -> Any:
     kind = type(value)
     if kind is dict:
-        return {name: untraced(each) for name, each in value.items()}
+        return {name: _copied(each, plain=plain) for name, each in value.items()}
     if kind is list or isinstance(value, tuple):
-        return [*map(untraced, value)] if kind is list else _new_tuple(kind, map(untraced, value))
-    return value.value if kind is Traced else value
+        items = [_copied(each, plain=plain) for each in value]
+        return items if kind is list else _new_tuple(kind, items)
+    return value.value if plain and kind is Traced else value
 
 
 def decide(function: Callable[..., Any], *args: Any) -> Any:
@@ -273,6 +279,7 @@ def decide(function: Callable[..., Any], *args: Any) -> Any:
     if not (trace := next(_traces(args), None)):
         return function(*args)
     result = function(*untraced(args))
+    args = _copied(args, plain=False)  # the caller may go on to change a dict or a list
     made, label = trace._source(args, {}) or (args,), f"decision {len(trace._guards)}"
     trace._guards[trace._variable(_decision, (function,), made, label=label)] = repr(result)
     return result

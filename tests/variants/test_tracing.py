@@ -5,6 +5,7 @@ import random
 import sys
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 from kernelpick.variants.expr import Lit, Ref, evaluate, op
@@ -71,6 +72,22 @@ def test_random_expressions_give_the_same_values_and_types(library, count=300):
 )
 def test_pythons_own_operations(library, function):
     assert followed(library, function, [(a, b) for a in range(19) for b in (0, 1, 2, 16, 17)] * 2) >= 95
+
+
+def test_a_decision_keeps_the_arguments_that_it_had(library):
+    """As a kernel's heuristic may replace the option that it has read."""
+
+    def function(size):
+        options = {"warps": 4}
+        options["warps"] = decide(lambda given, size: max(given["warps"], size // 256), options, size)
+        return options
+
+    assert followed(library, function, [(2048,), (100,), (2049,), (101,)]) == 2
+
+
+def test_a_number_of_another_type_is_not_taken_for_unequal():
+    with pytest.raises(TypeError, match="meets a int64"):
+        learn(None, {}, lambda size: size == np.int64(3), [4])
 
 
 def test_integers_beyond_64_bits(library):
