@@ -41,6 +41,9 @@ class Plan:
         self.variant = program.variant
         self.problem = program.problem
         self.workspace_bytes = program.workspace_bytes
+        self._takes_workspace = bool(self.workspace_bytes) or any(  # its intermediates may all be empty
+            isinstance(arg, Buffer) and arg.offset is not None for step in program.steps for arg in step.args
+        )
         self._engine, self._target, self._device = engine, program.target, device
         self._signature = signature = program.problem.signature
         self._launcher = make_launcher(program.steps, list(signature.tensors), binaries, device)
@@ -138,7 +141,7 @@ class Plan:
                 increment_version(tensors[place])  # autograd may have saved what it held
             else:
                 tensors[place] = torch.empty_strided(dims, strides, dtype=dtype, device=handle)
-        if workspace is None and self.workspace_bytes:
+        if workspace is None and self._takes_workspace:
             workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=handle)
         if self._switches and torch.cuda.current_device() != handle.index:
             with torch.cuda.device(handle):

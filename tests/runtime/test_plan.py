@@ -116,3 +116,16 @@ def test_recorded_calls_are_problems_to_sweep(tensors, tmp_path, monkeypatch):
         engine.plan(x, weight, bias)
     problems = read_problems(tmp_path / "calls" / "kernelpick-gemm.jsonl", engine._spec.signature)
     assert [problem.values for problem in problems] == [SIZES | {"bias": bias} for bias in (False, True)]
+
+
+def test_an_empty_intermediate_needs_no_workspace(tmp_path, device):
+    kernels = KERNELS.replace("def scale(x, out, n,", "def scale(x, out, spare, n,")
+    udd = {
+        "intermediates": [{"name": "spare", "dtype": "fp32", "shape": ["n % 32"]}],
+        "launches": [launch(args={"x": "x", "out": "out", "spare": "spare", "n": "n"})],
+    }
+    engine, x = kp.engine(write_toy(tmp_path, kernels=kernels, udd=udd)), torch.ones(64, device=device)
+    plan = engine.plan(x)
+    assert plan.workspace_bytes == 0
+    assert torch.equal(plan(x), 2 * x)
+    assert torch.equal(engine(x), 2 * x)
