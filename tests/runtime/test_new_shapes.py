@@ -2,6 +2,7 @@
 
 import logging
 import random
+from ast import literal_eval
 from types import SimpleNamespace
 
 import pytest
@@ -371,3 +372,15 @@ def test_traces_and_kinds_are_bounded(gpu, tmp_path, monkeypatch):
         engine, [lambda n=n: kp.ops.rms_norm(x[: 2 + n % 2], x[0], n // 2 / 64) for n in range(9)], 99
     )
     assert len(engine._traces.kinds) == 2 >= len(engine._traces.paths)
+
+
+def test_a_call_without_tensors_runs_on_the_current_gpu(gpu, tmp_path, monkeypatch):
+    tensors = [{"name": "out", "shape": ["n"], "dtype": "fp32", "access": "write"}]
+    udd = {"launches": [launch(args={"x": "out", "out": "out", "n": "n"})]}
+    engine = kp.engine(write_toy(tmp_path, ued={"tensors": tensors}, udd=udd))
+    gpus = [Device(torch.device("cuda", at), "", find_target("h100"), "", lambda at=at: at) for at in (0, 1)]
+    for n in (201, 201, 203):
+        for at in (0, 1):
+            monkeypatch.setattr("kernelpick.runtime.engine.current_device", lambda at=at: gpus[at])
+            engine(n=n)
+            assert literal_eval(gpu.seen[-1][1])[3] == at  # the stream

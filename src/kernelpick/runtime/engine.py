@@ -92,6 +92,9 @@ class Engine:
         self._spec = spec
         self._only_fields = spec.fields.keys() - spec.signature.symbols.keys() - spec.signature.tensors.keys()
         self._scalars = spec.signature.symbols.keys() - spec.signature.tensors.keys()
+        self._needs_no_tensor = all(
+            each.optional or not each.read for each in spec.signature.tensors.values()
+        )
         self._resolvers: dict[Target, Resolver] = {}
         self._guard = Lock()
         self.configure()
@@ -201,6 +204,8 @@ class Engine:
         except (AttributeError, RuntimeError, NotImplementedError):
             self._check_memory(arranged)  # this words the error
             raise
+        if self._needs_no_tensor:  # a call without any runs on the current GPU
+            key = (current_device(), key[0]), key[1]
         try:
             plan = plans.get(key)
         except TypeError:  # a list, or else a value that `normalise` refuses
