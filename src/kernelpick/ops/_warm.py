@@ -61,27 +61,20 @@ def _launch_anew(
         bound = bind(*tensors, *options)
         own._problem(bound.tensors, bound.values)
         raise
-    if plan is None:
-        try:
-            views, values, shape = bind(*tensors, *options)
-            for given, view in zip(tensors, views):  # noqa: B905 (a keyword slows zip down)
-                # The launch takes the caller's tensors, which a copy's plan would read by the wrong strides.
-                assert (
-                    view is given or given is None or given.data_ptr() == view.data_ptr() or not view.numel()
-                )
-            described = plans.describe(views, values)
-            found = own._traces.shortcut(described, shape, not key)
-            if found and not key and (results := plans.add(found, tensors, (bind, *options))) is not None:
-                return results
-            plan = found if found and key else own._plan_for_call(views, described, values, shape)
-        except Exception:
-            if all(each is None or is_meta(each) for each in tensors):
-                return _meta_results(own, tensors, bind(*tensors, *options))
-            own._check_memory(tensors)  # a tensor without memory is the likelier cause
-            raise
-        if key:
-            own._remember(plans, key, plan)
-    return plans.run_anew(plan, tensors, (bind, *options))
+    if plan is not None:
+        return plans.run_anew(plan, tensors, (bind, *options))
+    try:
+        views, values, _ = bound = bind(*tensors, *options)
+        for given, view in zip(tensors, views):  # noqa: B905 (a keyword slows zip down)
+            # The launch takes the caller's tensors, which a copy's plan would read by the wrong strides.
+            assert view is given or given is None or given.data_ptr() == view.data_ptr() or not view.numel()
+        described = plans.describe(views, values)
+        return own._launch_new_shape(plans, key, tensors, (bind, *options), described, bound)
+    except Exception:
+        if all(each is None or is_meta(each) for each in tensors):
+            return _meta_results(own, tensors, bind(*tensors, *options))
+        own._check_memory(tensors)  # a tensor without memory is the likelier cause
+        raise
 
 
 def _meta_results(own: Engine, tensors: list[Any], bound: Bound) -> Any:

@@ -211,15 +211,10 @@ class Engine:
         except TypeError:  # a list, or else a value that `normalise` refuses
             values = {name: signature.symbols[name].normalise(each) for name, each in values.items()}
             return self(*arranged, **values)
-        if plan is None:
-            kept = plans.are_kept()
-            found = self._traces.shortcut(key, None, not kept)
-            if found and not kept and (results := plans.add(found, arranged, others)) is not None:
-                return results
-            plan = found if found and kept else self._plan_for_call(arranged, key, values, None)
-            if kept:
-                self._remember(plans, key, plan)
-        return plans.run_anew(plan, arranged, others)
+        if plan is not None:
+            return plans.run_anew(plan, arranged, others)
+        kept_as = key if plans.are_kept() else None
+        return self._launch_new_shape(plans, kept_as, arranged, others, key, (arranged, values, None))
 
     def __repr__(self) -> str:
         return f"<Engine {self.name}>"
@@ -240,11 +235,31 @@ class Engine:
     def _check_memory(self, tensors: Sequence[Any]) -> None:
         _checks().check_memory(self._spec.signature.tensors, tensors)
 
-    def _remember(self, plans: _Plans, key: Hashable, plan: Plan) -> None:
-        with self._guard:
-            if len(plans) >= MOST_PLANS:
-                plans.popitem(last=False)
-            plans[key] = plan
+    def _launch_new_shape(
+        self,
+        plans: _Plans,
+        key: Hashable,
+        tensors: list[Any],
+        others: Sequence[Any],
+        described: Described,
+        bound: tuple[Sequence[Any], Mapping[str, Any], Shape],
+    ) -> Any:
+        """Launch a call that `plans` lacks. Its plan is kept under `key`, if there is one.
+
+        `tensors` and `others` are what `plans.run` was given. `bound` has the tensors and values as the
+        engine takes them, which are what is `described`, and the shape of new outputs.
+        """
+        views, values, shape = bound
+        found = self._traces.shortcut(described, shape, not key)
+        if found and not key and (results := plans.add(found, tensors, others)) is not None:
+            return results
+        plan = found if found and key else self._plan_for_call(views, described, values, shape)
+        if key:
+            with self._guard:
+                if len(plans) >= MOST_PLANS:
+                    plans.popitem(last=False)
+                plans[key] = plan
+        return plans.run_anew(plan, tensors, others)
 
     def _forget_plans(self) -> None:
         # A new dict, so that a plan which another thread is still making goes into the old one.
