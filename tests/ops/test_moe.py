@@ -144,7 +144,9 @@ def test_an_expert_past_two_to_the_31_elements(device):
         ("gate_up", lambda each: each.to(torch.float8_e4m3fn), "gate_up_scale must be given"),
         ("down", lambda each: each.float(), "down is fp32"),
         ("topk_weights", lambda each: each[1:], "topk_weights has shape"),
-        ("topk_ids", lambda each: each.float(), "id_dtype is 'fp32'"),
+        ("x", lambda x: x.float(), "x is torch.float32; it must be one of torch.bfloat16, torch.float16"),
+        ("topk_weights", lambda each: each.double(), "topk_weights is torch.float64"),
+        ("topk_ids", lambda each: each.short(), "topk_ids is torch.int16"),
     ],
 )
 def test_bad_input_is_named(device, name, change, message):
@@ -180,7 +182,7 @@ def test_meta_tensors_and_torch_compile(device):
     meta = {name: each.to("meta") for name, each in tensors.items()}
     out = kp.ops.fused_moe(**meta)
     assert (out.is_meta, out.shape, out.dtype) == (True, tensors["x"].shape, torch.float16)
-    with pytest.raises(kp.InputError, match="id_dtype is 'fp32'"):
+    with pytest.raises(kp.InputError, match=r"topk_ids is torch\.float32"):
         kp.ops.fused_moe(**meta | {"topk_ids": meta["topk_weights"]})
     compiled = torch.compile(kp.ops.fused_moe, fullgraph=True, dynamic=True, backend="aot_eager")
     for each in (tensors, inputs(device, tokens=3)):

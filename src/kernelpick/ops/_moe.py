@@ -13,6 +13,7 @@ from kernelpick.ops._warm import Bound, launch, shown_as
 from kernelpick.variants.errors import InputError
 
 _NAMES = ("x", "gate_up", "down", "topk_weights", "topk_ids", "gate_up_scale", "down_scale")
+_HALF = (torch.bfloat16, torch.float16)
 
 
 def fused_moe(
@@ -63,6 +64,13 @@ def _check(x: Any, gate_up: Any, down: Any, topk_weights: Any, topk_ids: Any, *s
     check_shape("gate_up", gate_up, (experts, 2 * inner, hidden), "down")
     check_shape("topk_ids", topk_ids, (tokens, top_k), "x")
     check_shape("topk_weights", topk_weights, (tokens, top_k), "topk_ids")
+    for name, tensor, dtypes in [
+        ("x", x, _HALF),
+        ("topk_ids", topk_ids, (torch.int32, torch.int64)),
+        ("topk_weights", topk_weights, (torch.float32, *_HALF)),
+    ]:
+        if tensor.dtype not in dtypes:
+            raise InputError(f"{name} is {tensor.dtype}; it must be one of {', '.join(map(str, dtypes))}")
     if gate_up.dtype not in (x.dtype, *FP8):
         raise InputError(f"gate_up is {gate_up.dtype}; it must be {x.dtype}, as x is, or FP8 e4m3")
     for name, scale in zip(_NAMES[-2:], scales, strict=True):
