@@ -1,11 +1,12 @@
 """The parts of `packs.py`: for each, an operation and its peers on the same inputs, and what to report."""
 
+import os
 from collections.abc import Callable
 from functools import cache, partial
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
+from precompile import compile_before_tuning, shorten_timing
 from torch._functorch import config as functorch_config
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -34,6 +35,7 @@ class Part(NamedTuple):
     tiny: list[dict]  # problems for a rehearsal
     streams: bool = True  # whether memory can be its limit
     table_size: str | None = None  # the symbol by which vLLM's tables look a config up
+    package: str | None = None  # that a peer needs
 
 
 def prefill(problem, tensors):
@@ -136,21 +138,28 @@ def moe(problem, tensors):
 def moe_beside_liger(problem, tensors):
     """Liger's reads a count on the host, so no graph can hold it.
 
-    It compiles and times 64 configs for each model, and keeps those that win at its first call, here of
-    4,096 tokens.
+    It times 104 configs for each model, and keeps those that win at its first call, here of 4,096 tokens.
     """
     ours, x = moe(problem, tensors).ours, tensors["x"]
-    if not (x.is_cuda and find_spec("liger_kernel")):
-        return Contest(ours, {})
-    from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
 
     def liger(tensors):
         weights = (_unscaled(tensors, name, x.dtype) for name in ("gate_up", "down"))
-        routes = tensors["topk_ids"], tensors["topk_weights"]
-        return partial(LigerFusedMoEFunction.apply, tensors["x"], *weights, *routes)
+        return partial(_liger_moe(), tensors["x"], *weights, tensors["topk_ids"], tensors["topk_weights"])
 
-    liger(moe_inputs(problem | {"tokens": 4096}, 0, x.device))()
+    if not current_device().interpreted:
+        liger(moe_inputs(problem | {"tokens": 4096}, 0, x.device))()
     return Contest(ours, {"liger": liger(tensors)})
+
+
+@cache
+def _liger_moe():
+    if current_device().interpreted:  # where Triton cannot time
+        os.environ["LIGER_FUSED_MOE_AUTOTUNE"] = "0"
+    from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
+
+    compile_before_tuning()
+    shorten_timing()
+    return LigerFusedMoEFunction.apply
 
 
 def _grouped_layer(x, gate_up, down, weights, ids, experts):
@@ -238,6 +247,7 @@ def _is_of(fp8, least, most, problem):
 
 _HEADS = {"batch": 2, "heads": 2, "kv_heads": 1, "head_size": 64}
 _PAGED = {"page_size": 16, "block_table": True, "seqlens_k": True, "causal": True}
+_FP8 = {"weight_dtype": "fp8e4nv", "gate_up_scale": True, "down_scale": True}
 _NORM_RIVALS = {"F.rms_norm": ["torch"], "F.rms_norm under torch.compile": ["compiled"]}
 
 PARTS = {
@@ -333,8 +343,8 @@ PARTS = {
             for least, most in [(1, 16384), (1, 16), (17, 1024), (1025, 16384)]
         },
         [
-            {"tokens": size, "top_k": 2, "experts": 4, "hidden": 64, "inner": 32, "weight_dtype": "fp16"}
-            for size in (4, 5)
+            {"tokens": size, "top_k": 2, "experts": 4, "hidden": 64, "inner": 32} | weights
+            for size, weights in [(4, {"weight_dtype": "fp16"}), (5, {"weight_dtype": "fp16"}), (4, _FP8)]
         ],
         streams=False,
         table_size="tokens",
@@ -362,4 +372,6 @@ PARTS = {
         [{"rows": 20, "width": 128, "grad_summed": fused, "grad_weight": True} for fused in (False, True)],
     ),
 }
-PARTS["moe_liger"] = PARTS["moe"]._replace(contest=moe_beside_liger, rivals={"Liger's, in bf16": ["liger"]})
+PARTS["moe_liger"] = PARTS["moe"]._replace(
+    contest=moe_beside_liger, rivals={"Liger's, in bf16": ["liger"]}, package="liger_kernel"
+)

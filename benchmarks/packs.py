@@ -23,6 +23,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 
@@ -233,12 +234,17 @@ def main():
     parser.add_argument(
         "-o", "--out", type=Path, required=True, help="a folder for each part's times, as CSV"
     )
-    parser.add_argument("--part", action="append", choices=PARTS, help="default: all")
+    parser.add_argument(
+        "--part", action="append", choices=PARTS, help="default: all whose peers are installed"
+    )
     parser.add_argument("--sweeps", type=Path, help="holds the exhaustive sweeps, each named after its part")
     parser.add_argument("--count", type=int, help="how many of each part's problems to take")
     parser.add_argument("--seconds", type=float, default=300, help="after which a part is cut short")
     args = parser.parse_args()
-    names, device = args.part or list(PARTS), current_device()
+    able = [name for name, part in PARTS.items() if not part.package or find_spec(part.package)]
+    names, device = args.part or able, current_device()
+    for name in (each for each in names if each not in able):
+        parser.error(f"{name} needs the package {PARTS[name].package}")
     if device is None:
         parser.error("there is no GPU; set TRITON_INTERPRET=1 for a rehearsal")
     if args.sweeps and not any((args.sweeps / name).is_dir() for name in names):

@@ -22,8 +22,8 @@ from statistics import geometric_mean, median
 from unittest.mock import patch
 
 import torch
-import triton.testing
-from precompile import in_parallel
+import triton
+from precompile import compile_before_tuning, shorten_timing
 from triton.runtime.autotuner import Autotuner
 
 import kernelpick as kp
@@ -34,7 +34,6 @@ from kernelpick.runtime.models import installed_path
 
 START = time.monotonic()
 TOLERANCE = 0.01  # in relative L2 norm. Configs sum in different orders, and bf16 keeps 8 bits.
-BENCH_MS = {"warmup": 2, "rep": 10}  # for each config, on both sides. Triton's 25 and 100 would take minutes.
 WIDTHS = {"dyt": (2048, 8192), "l2norm": (128, 512), "swiglu": (2048, 8192)}
 TUNED_ROWS, UNSEEN_ROWS = (256, 1024, 2048, 4096, 16384, 32768), (640, 6144, 24576)
 
@@ -130,25 +129,6 @@ def say(text):
 
 def autotuners():
     return [each for each in gc.get_objects() if issubclass(type(each), Autotuner)]
-
-
-def compile_before_tuning():
-    """The list that it gives holds the autotuner that last tuned, and that launch's arguments."""
-    prune, latest = Autotuner.prune_configs, []
-
-    def compiled(self, kwargs):
-        configs = prune(self, kwargs)
-        latest[:] = self, {**self.nargs, **kwargs}
-        with in_parallel():
-            for config in configs:
-                arguments = {**self.nargs, **kwargs, **config.all_kwargs(), "warmup": True}
-                if config.pre_hook:
-                    config.pre_hook(arguments)
-                self.fn.run(**arguments)
-        return configs
-
-    Autotuner.prune_configs = compiled
-    return latest
 
 
 def results(name):
@@ -327,7 +307,7 @@ def checked(folder):
 
 
 def main():
-    triton.testing.do_bench = partial(triton.testing.do_bench, **BENCH_MS)
+    shorten_timing()  # on both sides
     if sys.argv[1:2] == ["child"]:
         return serve(*sys.argv[2:])
     parser = argparse.ArgumentParser(description=__doc__)
