@@ -106,13 +106,13 @@ def test_a_call_that_differs_from_an_earlier_one_only_in_a_type_is_checked(x):
         kp.ops.attention(q, q, q, True, [1.0], window=1)
 
 
-def test_the_rms_norm_operator_takes_only_matrices(device):
-    """Rows that had to be copied would be read from the original, by the copy's strides."""
+def test_the_rms_norm_operator_takes_any_rows(device):
+    """Rows that have to be copied must not be read from the original, by the copy's strides."""
     rows = torch.randn(6, 16, device=device).half()
     kp.ops.rms_norm(rows.view(2, 3, 16), rows[0])
     for x in rows.view(2, 3, 16), rows.view(3, 2, 16).transpose(0, 1), rows[:3].expand(2, 3, 16):
-        with pytest.raises(kp.InputError, match=r"it must be \[rows, width\]"):
-            torch.ops.kernelpick.rms_norm(x, rows[0], None, 1e-6)
+        found = torch.ops.kernelpick.rms_norm(x, rows[0], x, 1e-6)
+        assert all(map(torch.equal, found, kp.ops.rms_norm(x, rows[0], residual=x)))
 
 
 def test_the_attention_operators_take_a_window_of_0_for_none(x):

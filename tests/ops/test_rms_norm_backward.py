@@ -165,7 +165,7 @@ def test_a_cuda_graph_replays_it(engine, device):
 
 
 def test_batched_gradients_and_subclasses_work_as_in_torch(device):
-    x, weight = torch.rand(2, 3, device=device), torch.rand(3, device=device)
+    x, weight = torch.rand(2, 2, 3, device=device), torch.rand(3, device=device)
     ours, theirs = (
         torch.autograd.functional.jacobian(each, (x, weight), vectorize=True)
         for each in (kp.ops.rms_norm, lambda x, weight: functional.rms_norm(x, [3], weight, 1e-6))
@@ -173,7 +173,7 @@ def test_batched_gradients_and_subclasses_work_as_in_torch(device):
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
     pair = TwoTensor(x, x.clone()).requires_grad_()
     kp.ops.rms_norm(pair, weight).sum().backward()
-    torch.testing.assert_close(pair.grad.b, theirs[0].sum((0, 1)), atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(pair.grad.b, theirs[0].sum((0, 1, 2)), atol=1e-5, rtol=1e-4)
 
 
 def test_the_operator_keeps_torchs_rules_and_checks_shapes(device):

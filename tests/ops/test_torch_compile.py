@@ -56,5 +56,5 @@ def test_a_bad_argument_gets_the_same_error(device):
 
 def test_the_operator_keeps_torchs_rules(device):
     kp.ops.linear  # noqa: B018 - importing registers the operator
-    tensors = [whole_numbers(device, *shape) for shape in [(5, 24), (16, 24), (16,)]]
+    tensors = [whole_numbers(device, *shape) for shape in [(2, 5, 24), (16, 24), (16,)]]
     assert set(torch.library.opcheck(torch.ops.kernelpick.linear.default, tensors).values()) == {"SUCCESS"}

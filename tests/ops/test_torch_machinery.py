@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import kernelpick as kp
@@ -147,6 +148,49 @@ def test_gradients_under_a_dispatch_mode(x):
     assert weight.grad.eq(32).all()
 
 
+ROW_WISE = pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (kp.ops.linear, functional.linear),
+        (lambda x, w: kp.ops.rms_norm(x, w[0]), lambda x, w: functional.rms_norm(x, [16], w[0], 1e-6)),
+    ],
+    ids=["linear", "rms_norm"],
+)
+
+
+def leaves(device):
+    values = torch.randn(22, 16, generator=torch.Generator().manual_seed(0)).to(device, torch.float16) / 4
+    return [each.clone().requires_grad_() for each in (values[:6].view(2, 3, 16), values[6:])]
+
+
+@ROW_WISE
+def test_a_checkpoint_under_a_mode_an_edited_result_and_second_derivatives(ours, theirs, device):
+    def derivatives(operation):
+        with FlopCounterMode(display=False):  # and run again without it
+            out = checkpoint(operation, *inputs, use_reentrant=False)
+        out = operation(*inputs).mul_(2) * out
+        first = torch.autograd.grad(out.sum() / 16, inputs, create_graph=True)
+        return first, torch.autograd.grad(sum(each.square().sum() for each in first) / 16, inputs)
+
+    inputs = leaves(device)
+    torch.testing.assert_close(derivatives(ours), derivatives(theirs), atol=1e-2, rtol=1e-2)
+
+
+@ROW_WISE
+def test_a_traced_graph_takes_other_strides(ours, theirs, device):
+    x, weight = (each.detach() for each in leaves(device))
+    graph = make_fx(lambda x, weight: ours(x, weight))(x, weight)
+    found = graph(x.transpose(0, 1).contiguous().transpose(0, 1), weight)
+    torch.testing.assert_close(found, theirs(x, weight), atol=1e-3, rtol=2e-3)
+
+
+def test_a_frozen_linear_keeps_no_activation(x):
+    rows = (leaf := torch.nn.Parameter(x))[None] * 1
+    out = kp.ops.linear(rows, x)
+    rows.zero_()  # which autograd would refuse, had it been saved
+    assert torch.autograd.grad(out.sum(), leaf)[0].eq(16).all()
+
+
 def every_operation(device):
     """Each one's call, and its flops."""
 
@@ -203,6 +247,7 @@ def test_meta_tensors_are_checked_and_have_gradients():
     with FlopCounterMode(display=False) as theirs:
         step(functional.linear, torch.mul)
     assert ours.get_total_flops() == theirs.get_total_flops() > 0
+    assert kp.ops.linear(x[None], weight).relu_().requires_grad
     with pytest.raises(kp.InputError, match="weight has shape"):
         kp.ops.linear(x, weight[:, :8])
 

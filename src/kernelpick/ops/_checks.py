@@ -63,6 +63,11 @@ def as_rows(tensor: Any) -> Any:
     return tensor.flatten(0, -2) if tensor.dim() > 2 else tensor.reshape(1, tensor.shape[-1])
 
 
+def with_rows(tensor: Any) -> Any:
+    """So that `as_rows` is a view. An exported graph may be given other strides than it was traced with."""
+    return tensor if tensor is None or tensor.dim() == 2 else tensor.contiguous()
+
+
 def check_count(name: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
         raise InputError(f"{name} must be a Python int, not {type(value).__name__}")

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
 from torch._C import _is_any_autocast_enabled
 
 from kernelpick.jit.launch_checks import check_memory, is_traced, refuse_tangents
-from kernelpick.ops._checks import as_rows, autocast, blame_tensors
+from kernelpick.ops._checks import as_rows, autocast, blame_tensors, with_rows
 from kernelpick.ops._flops import count_flops
 from kernelpick.ops._warm import Bound, launch, shown_as
 from kernelpick.runtime.registry import engine
@@ -22,23 +23,28 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
         traced = is_traced("linear")
         if _is_any_autocast_enabled():
             x, weight, bias = autocast(x, weight, bias)
-        flat = x.dim() == 2 and weight.dim() == 2
+        has_rows = weight.dim() == 2 and (x.dim() == 2 or (x.is_contiguous() and not x.is_meta))
         tracked = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
         refuse_tangents("linear", x, weight, bias)
-        plain = not (traced or (tracked and torch.is_grad_enabled()))
-        if plain and (flat or (weight.dim() == 2 and x.is_contiguous())):
-            out = launch("gemm", _bind, [x, weight, bias, None])
-        elif flat:
-            run: Any = _opaque_linear if traced else _Linear.apply
-            out = run(x, weight, bias)
-        else:
+        if not has_rows:
             if not (traced or x.is_contiguous() or x.is_meta):
                 check_memory(["x"], [x])  # torch would copy it unchecked
             out = _batched_linear(x, weight, bias)
+        elif traced:
+            out = _opaque_linear(x, weight, bias)
+        elif tracked and torch.is_grad_enabled():
+            out = _with_gradients(x, weight, bias)
+        else:
+            out = launch("gemm", _bind, [x, weight, bias, None])
     except (AttributeError, RuntimeError):
         blame_tensors("linear", x, weight, bias=bias)
         raise
     return out
+
+
+def linear_again(x: Any, weight: Any, bias: Any) -> Any:
+    """None unless C code has launched a call like this. The caller rules out what else `linear` heeds."""
+    return engine("gemm")._plans.run([x, weight, bias, None], _bind)
 
 
 @shown_as("linear")
@@ -64,10 +70,16 @@ def _batched_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | 
     return linear(as_rows(x), as_rows(weight), bias).view(batch + features)
 
 
+def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
+    """Each serves only the other's gradient, so a frozen layer keeps no activation."""
+    for_x, for_weight = ctx.needs_input_grad[:2]
+    ctx.save_for_backward(inputs[0] if for_weight else None, inputs[1] if for_x else None)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
-        ctx.save_for_backward(x, weight)
+        _save_operands(ctx, (x, weight))
         return launch("gemm", _bind, [x, weight, bias, None])
 
     @staticmethod
@@ -75,15 +87,20 @@ class _Linear(torch.autograd.Function):
         return _gradients(linear, ctx, *grads)
 
 
+# `_Linear.apply` first spends microseconds on torch.func, which `is_traced` has ruled out.
+_with_gradients: Callable[..., torch.Tensor] = super(torch.autograd.Function, _Linear).apply
+
+
 def _gradients(
     product: Callable[..., torch.Tensor], ctx: Any, grad: torch.Tensor
 ) -> tuple[torch.Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     for_x, for_weight, for_bias = ctx.needs_input_grad
+    rows = as_rows(grad)
     return (
-        product(grad, weight.T, None) if for_x else None,
-        product(grad.T, x.T, None) if for_weight else None,
-        grad.sum(0) if for_bias else None,
+        product(rows, weight.T, None).view(*grad.shape[:-1], weight.shape[1]) if for_x else None,
+        product(rows.T, as_rows(x).T, None) if for_weight else None,
+        rows.sum(0) if for_bias else None,
     )
 
 
@@ -91,18 +108,14 @@ def _gradients(
 # round it, to save its dispatch.
 @torch.library.custom_op("kernelpick::linear", mutates_args=())
 def _opaque_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    out: torch.Tensor = engine("gemm")(x, weight, bias)
+    out: torch.Tensor = launch("gemm", _bind, [with_rows(x), weight, bias, None])
     return out
 
 
 @_opaque_linear.register_fake
 def _empty_output(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return x.new_empty(x.shape[0], weight.shape[0])
-
-
-def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
+    return x.new_empty(*x.shape[:-1], weight.shape[0])
 
 
 _opaque_linear.register_autograd(partial(_gradients, _opaque_linear), setup_context=_save_operands)
-count_flops("linear", lambda x, weight, bias: 2 * x[0] * x[1] * weight[0])
+count_flops("linear", lambda x, weight, bias: 2 * prod(x) * weight[0])

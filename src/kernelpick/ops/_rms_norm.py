@@ -8,8 +8,9 @@ import torch
 from torch._C import _has_storage, _is_any_autocast_enabled
 
 from kernelpick.jit.launch_checks import check_memory, is_traced, refuse_tangents
-from kernelpick.ops._checks import as_rows, autocast, blame_tensors, check_shape, shape_of
+from kernelpick.ops._checks import as_rows, autocast, blame_tensors, check_shape, with_rows
 from kernelpick.ops._warm import Bound, launch
+from kernelpick.runtime.registry import engine
 from kernelpick.variants.errors import InputError
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter, type(None)}  # a subclass may unwrap itself for an operator
@@ -45,16 +46,21 @@ def rms_norm(
             return _with_gradients(x, weight, residual, eps)
         _check(x, weight, residual, eps)
         run, shape = _normalise if plain else _opaque, x.shape
-        if len(shape) == 2:
+        if contiguous or len(shape) == 2:  # it saves what `_Norm` does, as a checkpoint expects
             results: list[torch.Tensor] = run(x, weight, residual, eps)
         else:
-            if not (traced or contiguous or x.is_meta):
+            if not (traced or x.is_meta):
                 check_memory(["x", "residual"], [x, residual])  # torch would copy them unchecked
             results = [each.view(shape) for each in run(as_rows(x), weight, as_rows(residual), eps)]
     except (AttributeError, RuntimeError):
         blame_tensors("rms_norm", x, weight, residual=residual)
         raise
     return results[0] if residual is None else (results[0], results[1])
+
+
+def rms_norm_again(x: Any, weight: Any, eps: float) -> Any:
+    """As `linear_again`."""
+    return engine("rms_norm")._plans.run([x, weight, None, None, None], _bind, eps)
 
 
 def _check(x: torch.Tensor, weight: torch.Tensor, residual: torch.Tensor | None, eps: float) -> None:
@@ -79,16 +85,10 @@ def _bind(
     return Bound([rows, weight, as_rows(residual), out, example], {"eps": eps}, tuple(x.shape))
 
 
-def _bind_matrix(x: torch.Tensor, *others: Any) -> Bound:
-    """For the operator, which anyone may call, and whose gradients are a matrix's."""
-    shape_of("x", x, "rows", "width")
-    return _bind(x, *others)
-
-
 def _normalise(
     x: torch.Tensor, weight: torch.Tensor, residual: torch.Tensor | None, eps: float
 ) -> list[torch.Tensor]:
-    results = launch("rms_norm", _bind_matrix, [x, weight, residual, None, None], eps)
+    results = launch("rms_norm", _bind, [with_rows(x), weight, with_rows(residual), None, None], eps)
     return [results] if residual is None else list(results)
 
 
@@ -164,7 +164,7 @@ def _backward_in_torch(
     unit, scaled = values * factor, grad * weight
     for_x = factor * (scaled - unit * (scaled * unit).mean(-1, keepdim=True))
     for_x = (for_x if grad_summed is None else for_x + grad_summed).to(x.dtype)
-    return [for_x, as_rows(grad * unit).sum(0).to(weight.dtype)] if trains_weight else [for_x]
+    return [for_x, (grad * unit).sum_to_size(weight.shape).to(weight.dtype)] if trains_weight else [for_x]
 
 
 def _backward(
