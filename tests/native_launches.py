@@ -24,6 +24,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.fx.experimental.proxy_tensor import make_fx
 from triton import knobs
 from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -41,6 +42,7 @@ from kernelpick.jit.triton_backend.arguments import stand_in
 from kernelpick.jit.triton_backend.launch import _encoded
 from kernelpick.runtime import engine as engines
 from kernelpick.runtime import shapes
+from support import operations_in
 
 HIP = VENDOR == "hip"
 CONFIG = triton.Config({"BLOCK": 32}, num_warps=2)
@@ -534,6 +536,39 @@ def operations():
     with torch.inference_mode():
         assert kp.ops.rms_norm(x, weight).is_inference()
     assert seen(kp.ops.rms_norm, x[:0], weight) == seen(kp.ops.rms_norm, x[:0], weight) == []
+
+
+@mock.patch("kernelpick.patching.calls.interpreting", lambda: True)  # which admits tensors on the CPU
+def warm_patched_layers():
+    """Their short cut must launch what the operation would, and only where nothing else has a say."""
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {})
+
+    x = torch.zeros(2, 2, 64, dtype=torch.float16)
+    for name, operation, layer in [
+        ("gemm", "linear", torch.nn.Linear(64, 64).half()),
+        ("rms_norm", "rms_norm", torch.nn.RMSNorm(64, 1e-5).half()),
+    ]:
+        kp.patch_model(layer)
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            assert len(same_call(kp.engine(name), functools.partial(layer, x))) == 1
+            layer(x)
+            with mock.patch(f"kernelpick.patching.layers.{operation}", None):
+                assert seen(layer, x)
+                kp.engine(name).configure()  # as a pin does
+                refused(TypeError, "not callable", layer, x)
+            with operations_in() as ran:
+                layer(x), layer(x)
+            assert ran == {operation: 2} and f"kernelpick.{operation}" in make_fx(layer)(x).code
+            for context in Mode(), torch.autograd.forward_ad.dual_level():
+                with context:
+                    assert not seen(layer, x)
+            assert not seen(layer, x.as_subclass(Subclass)) and not seen(torch.vmap(layer), x[None])
+            with torch.autocast("cpu", torch.bfloat16):
+                assert not seen(layer, x)  # nor would the interpreter take bf16
+        assert layer(x).requires_grad
 
 
 def a_call_is_described_as_in_python():

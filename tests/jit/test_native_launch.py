@@ -38,6 +38,7 @@ CUDA = [
     "a_newer_triton_makes_the_keys",
     "without_a_c_compiler",
     "gluon_kernels",
+    "warm_patched_layers",
 ]
 
 

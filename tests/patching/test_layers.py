@@ -122,6 +122,20 @@ def test_a_lazy_layer_is_taken_once_it_has_run(x):
     assert kp.patch_model(layer).taken == {"": "linear"}
 
 
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return 2 * result if func is nn.functional.linear else result
+
+    def call(self, layer, x):
+        with self:
+            return layer(x)
+
+
+def with_one_weight(norm, x):
+    return torch.func.functional_call(norm, {"weight": norm.weight[:1]}, x)
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
     [
@@ -130,6 +144,8 @@ def test_a_lazy_layer_is_taken_once_it_has_run(x):
         (lambda model, x: torch.vmap(model)(x), "torch.func"),
         (lambda model, x: model[1](x, gate=x), "other arguments"),
         (lambda model, x: model.double()(x.double()), "float64"),
+        (lambda model, x: Doubling().call(model[0], x), "function mode Doubling"),
+        (lambda model, x: with_one_weight(model[1], x), "broadcast"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
@@ -138,6 +154,13 @@ def test_a_call_that_the_report_did_not_foresee_is_pytorchs_with_a_warning(x, ca
     assert not kp.patch_model(patched := copy.deepcopy(own)).left
     with pytest.warns(kp.KernelpickWarning, match=words):
         assert torch.equal(call(patched, x), call(own, x))
+
+
+def test_a_default_device_is_no_reason_to_leave_a_call(x):
+    kp.patch_model(layer := nn.Linear(16, 16).to(x))
+    with x.device, operations_in() as ran:
+        layer(x)
+    assert ran == {"linear": 1}
 
 
 def test_what_the_report_names_needs_no_warning(monkeypatch):

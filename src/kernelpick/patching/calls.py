@@ -3,17 +3,42 @@
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+)
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.compiler import assume_constant_result, is_dynamo_compiling
+from torch.overrides import _get_current_function_mode_stack
 
 from kernelpick.jit.backend import interpreting
+from kernelpick.jit.launch_checks import is_traced
 from kernelpick.variants.errors import warn_once
 
 HALF = (torch.float16, torch.bfloat16)
 _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)  # the last two are torch.export's
+
+
+def is_plain_inference() -> bool:
+    """Whether nothing of torch's must see a call, so that one like an earlier launch needs no more checks."""
+    return not (
+        is_dynamo_compiling()
+        or torch.is_grad_enabled()
+        or _is_any_autocast_enabled()
+        or _is_torch_function_mode_enabled()
+        or profiler._is_profiler_enabled
+        or _is_transformed()
+        or is_traced("a patched layer")
+    )
+
+
+def _is_transformed() -> bool:
+    """`kp.ops` would raise."""
+    return _is_tracing() or _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def why_not(dtype: torch.dtype, first: torch.Tensor, *others: torch.Tensor | None) -> str | None:
@@ -30,10 +55,12 @@ def why_not(dtype: torch.dtype, first: torch.Tensor, *others: torch.Tensor | Non
             return "tensors that are not on a GPU"
         if dtype == torch.bfloat16:
             return "bf16 in Triton's interpreter"
-    if not is_dynamo_compiling() and (
-        _is_tracing() or _are_functorch_transforms_active() or forward_ad._current_level >= 0
-    ):
+    if not is_dynamo_compiling() and _is_transformed():
         return "torch.func, torch.jit.trace or forward-mode derivatives"
+    if _is_torch_function_mode_enabled():
+        for mode in _get_current_function_mode_stack():
+            if not type(mode).__module__.startswith("torch."):  # it may replace the function that we go round
+                return f"the torch function mode {type(mode).__name__}"
     return None
 
 

@@ -7,7 +7,9 @@ import torch
 from torch._C import _is_any_autocast_enabled
 
 from kernelpick.ops import linear, rms_norm
-from kernelpick.patching.calls import is_autocast, leave, why_no_product, why_not
+from kernelpick.ops._linear import linear_again
+from kernelpick.ops._rms_norm import rms_norm_again
+from kernelpick.patching.calls import is_autocast, is_plain_inference, leave, why_no_product, why_not
 from kernelpick.patching.norms import Norm
 
 
@@ -27,6 +29,8 @@ class PatchedLinear(Patched):
 
     def forward(self, input: torch.Tensor) -> Any:
         weight, bias = self.weight, self.bias
+        if is_plain_inference() and (out := linear_again(input, weight, bias)) is not None:
+            return out
         if (reason := why_no_product(input, weight, bias)) is None:
             if weight.dtype == torch.float32 and not torch.is_grad_enabled():
                 # Autocast keeps what it casts for torch's operators, so later steps need not cast.
@@ -44,7 +48,11 @@ class PatchedNorm(Patched):
             leave(self, "rms_norm", "other arguments than one tensor")
         else:
             x, weight, norm = args[0], self.weight, self._kernelpick_norm
-            cast, eps = _is_any_autocast_enabled() and is_autocast(x), getattr(self, norm.eps)
+            eps = getattr(self, norm.eps)
+            is_plain = is_plain_inference() and (x.dtype, weight.dtype) in norm.dtypes
+            if is_plain and (out := rms_norm_again(x, weight, eps)) is not None:
+                return out
+            cast = _is_any_autocast_enabled() and is_autocast(x)
             if reason := why_no_norm(norm, x, weight, cast):
                 leave(self, "rms_norm", reason)
             elif cast or x.dtype != weight.dtype:
@@ -59,7 +67,9 @@ def why_no_norm(norm: Norm, x: torch.Tensor, weight: torch.Tensor, cast: bool) -
         return f"{x.dtype} and a weight of {weight.dtype}"
     if cast and not (norm.ignores_autocast or x.dtype == weight.dtype == torch.float32):
         return "autocast, which may change this norm's dtype"
-    return why_not(x.dtype, x, weight)
+    if reason := why_not(x.dtype, x, weight):
+        return reason
+    return None if x.shape[-1:] == weight.shape else "a weight that is broadcast"
 
 
 def _with_casts(norm: Norm, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
