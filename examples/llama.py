@@ -52,7 +52,7 @@ def random_weights(sizes, device, dtype):
 
 
 class Llama:
-    """All but `linear`, `norm`, `add_norm` and `attender`, which are what the two models differ in."""
+    """All but what the two models differ in: `linear`, `norm`, `add_norm`, `causal` and `attender`."""
 
     def __init__(self, sizes, weights, batch, capacity):
         self.sizes, self.weights, like = sizes, weights, weights["norm"]
@@ -68,13 +68,10 @@ class Llama:
         return self.linear(x[:, -1], self.weights["embedding"])
 
     def training_step(self, tokens, positions):
-        """Every weight's gradient, with no optimiser. Both models attend by SDPA, which has a backward."""
+        """Every weight's gradient, with no optimiser."""
 
         def attend(layer, *qkv):
-            heads = (each.transpose(1, 2) for each in qkv)
-            return functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True).transpose(
-                1, 2
-            )
+            return self.causal(*(each.transpose(1, 2) for each in qkv)).transpose(1, 2)
 
         logits = self.linear(self.layers(tokens[:, :-1], positions, attend), self.weights["embedding"])
         loss = functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
@@ -116,6 +113,9 @@ class OnKernelpick(Llama):
     def add_norm(self, x, residual, weight):
         return kp.ops.rms_norm(x, weight, EPS, residual=residual)
 
+    def causal(self, q, k, v):
+        return kp.ops.attention(q, k, v, is_causal=True)
+
     def attender(self, positions, length):
         slots = self.table[:, positions // PAGE_SIZE].long() * PAGE_SIZE + positions % PAGE_SIZE
         lengths = (positions[-1:] + 1).int().repeat(len(self.table))
@@ -124,8 +124,7 @@ class OnKernelpick(Llama):
             (keys, values), (key_slots, value_slots) = self.pages[layer], self.slots[layer]
             key_slots[slots], value_slots[slots] = k, v
             if len(positions) > 1:
-                q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-                return kp.ops.attention(q, k, v, is_causal=True).transpose(1, 2)
+                return self.causal(*(each.transpose(1, 2) for each in (q, k, v))).transpose(1, 2)
             bounds = {"max_seqlen_k": self.capacity, "typical_seqlen_k": length}
             return kp.ops.paged_attention(q[:, 0], keys, values, self.table, lengths, **bounds)[:, None]
 
@@ -150,13 +149,17 @@ class OnTorch(Llama):
         summed = x + residual
         return self.norm(summed, weight), summed
 
+    def causal(self, q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
     def attender(self, positions, length):
         def attend(layer, q, k, v):
             q, k, v = (each.transpose(1, 2) for each in (q, k, v))
             keys, values = (each.narrow(2, 0, length) for each in self.caches[layer])
             keys[:, :, -len(positions) :], values[:, :, -len(positions) :] = k, v
-            sdpa = partial(functional.scaled_dot_product_attention, q, enable_gqa=True)
-            return (sdpa(k, v, is_causal=True) if len(positions) > 1 else sdpa(keys, values)).transpose(1, 2)
+            if len(positions) > 1:
+                return self.causal(q, k, v).transpose(1, 2)
+            return functional.scaled_dot_product_attention(q, keys, values, enable_gqa=True).transpose(1, 2)
 
         return attend
 
