@@ -166,7 +166,11 @@ def export(
         spec = opened._spec
         spec.signature.check_runnable()
         if spec.function:
-            raise InputError(f"{spec.name} is a Python function, and hipDNN needs its launches as formulas")
+            same = shlex.join([engine, "-o", str(out), "--target", chosen.arch])
+            raise InputError(
+                f"{spec.name} is a Python function, and hipDNN needs its launches as formulas; "
+                f"for a problem's code objects, run `kernelpick compile {same} -p ...`"
+            )
         if out.resolve().is_relative_to(spec.folder):
             raise InputError(f"{out} would be a second engine in {spec.folder}; name a folder outside it")
         options, sampled = read_options(spec, variant, knob, backend), not (given or problems or calls)
