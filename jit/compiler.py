@@ -145,12 +145,13 @@ class Compiler:
             raise
         pool.shutdown()
 
-    def interrupt(self) -> None:
-        """End every worker, busy or not. Later requests start new ones."""
+    def interrupt(self, *, only_busy: bool = False) -> None:
+        """End the workers. Later requests start new ones."""
         with self._guard:
             for (process, _), workers in self._workers.items():
-                for worker in workers if process == os.getpid() else ():
-                    worker.kill()
+                for worker, busy in workers.items() if process == os.getpid() else ():
+                    if busy or not only_busy:
+                        worker.kill()
 
     def _fetch(self, request: Request) -> tuple[Binary | str, bool]:
         key = cache_key(request)

@@ -5,25 +5,28 @@ import json
 import os
 import shutil
 import socket
+import time
 import zipfile
-from contextlib import nullcontext
-from functools import partial
+from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import patch
 
 import hip_stand_in
 import pytest
-from planted import write_planted
+from planted import KERNELS, write_planted
 
 import kernelpick as kp
 from kernelpick.heuristics.search.protocol import Batch, Outcome
+from kernelpick.heuristics.storage import load_model
+from kernelpick.jit.backend import INTERPRETER
 from kernelpick.runtime import registry
 from kernelpick.tuning.corpus import timings
 from kernelpick.tuning.dataset import read_sweeps
 from kernelpick.tuning.harness.host import Host
-from kernelpick.tuning.sweep import bringup
+from kernelpick.tuning.sweep import background, bringup
 from kernelpick.tuning.sweep.archive import scrubber, write_archive
+from kernelpick.tuning.sweep.options import SweepOptions
 from kernelpick.tuning.sweep.space import EngineSpace
 from kernelpick.tuning.sweep.workflow import SweepSession, _leaders_on
 from kernelpick.variants.errors import KernelpickError
@@ -34,14 +37,20 @@ SAMPLES = Path(__file__).parents[1] / "formats" / "1"
 interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs the interpreter")
 
 
-def test_a_sound_engine_is_checked_and_swept(tmp_path, cli):
-    toy, out = write_toy(tmp_path / "toy", kdp={"runs": "once_checked"}), tmp_path / "out"
-    report = cli("bringup", toy, "-o", out, "--budget", "all", "--no-fit", "--json").json
-    found = report["engines"]["test:scale"]
-    assert found["packs"] == {
-        "toy": {"backend": "triton", "passed": True, "statuses": {"ok": 14}, "faults": None}
-    }
-    assert found["sweep"]["statuses"] == {"ok": 14}
+def test_sound_engines_are_checked_swept_and_fitted_by_few_processes(tmp_path, cli, brief):
+    first = write_toy(tmp_path / "toy", kdp={"runs": "once_checked"})
+    second, out = write_toy(tmp_path / "other", ued={"name": "test:other"}), tmp_path / "out"
+    command = ["bringup", first, second, "-o", out, "--budget", "all", "--json"]
+    with patch.object(bringup, "open_cluster", wraps=bringup.open_cluster) as opening:
+        report = cli(*command).json
+    assert opening.call_count == 2  # for the checks, and for the sweeps
+    for found in report["engines"].values():
+        assert found["packs"] == {
+            "toy": {"backend": "triton", "passed": True, "statuses": {"ok": 14}, "faults": None}
+        }
+        assert found["sweep"]["statuses"] == {"ok": 14}
+        assert load_model(Path(found["sweep"]["model"])).shortlist
+    assert len(report["engines"]) == 2
     assert json.loads((out / "report.json").read_text()) == report
 
 
@@ -66,6 +75,33 @@ def test_a_fault_ends_only_its_own_engines_turn(tmp_path, cli):
     )
 
 
+@interpreted
+def test_engines_that_share_a_process_and_their_variants_ids_are_judged_apart(tmp_path, cli):
+    mended, engines = KERNELS.replace("os.abort()", "pass"), []
+    no_inputs = HOST.replace("def inputs", "def other")
+    for name, kernels, host in [("a", KERNELS, HOST), ("b", mended, HOST), ("c", mended, no_inputs)]:
+        engines.append(write_planted(tmp_path / name, ["abort"], kernels, host, blocks=[32]))
+        (ued,) = engines[-1].glob("*.ued.json")
+        ued.write_text(ued.read_text().replace("test:scale", f"test:{name}"))
+    ran = cli("bringup", *engines, "-o", tmp_path / "out", "--no-sweep", "--json")
+    aborted, sound, broken = json.loads(ran.out)["engines"].values()
+    assert aborted["packs"]["toy"]["statuses"] == {"ok": 6, "abort": 1}
+    assert sound["packs"]["toy"]["statuses"] == {"ok": 12}
+    assert "must define inputs()" in broken["failed"]
+
+
+def test_closing_ends_the_fits_that_run_and_those_that_wait(tmp_path, monkeypatch):
+    monkeypatch.setattr(background, "usable_cores", lambda: [0])
+    fits = background.BackgroundFits()
+    first, second = (fits.start(tmp_path / name, SweepOptions(), None) for name in "ab")
+    while not first.running():
+        time.sleep(0.001)
+    fits.close()
+    assert second.cancelled()
+    with pytest.raises(KernelpickError, match="the fit failed: the process ended with SIGKILL"):
+        first.result()
+
+
 def test_a_failed_calibration_is_reported(tmp_path, cli, monkeypatch):
     def fail(out, options):
         raise KernelpickError(f"nothing was timed in {options.budget:g} s")
@@ -82,17 +118,17 @@ def test_any_error_is_survived_and_a_second_run_does_only_what_is_left(tmp_path,
     toys = [write_toy(tmp_path / name, ued={"name": f"test:{name}"}) for name in "ab"]
     done, broken = [], {"test:a"}
 
-    def check(spec, problems):
+    def check(spec, problems, cluster):
         done.append(spec.name)
         if spec.name in broken:
             raise ImportError("a private name is gone")
-        return {"toy": {"passed": True, "statuses": {"ok": 1}}}
+        return lambda: {"toy": {"passed": True, "statuses": {"ok": 1}}}
 
     def run(budget="1m"):
         done.clear()
         return cli("bringup", *toys, "-o", tmp_path / "out", "--no-sweep", "--calibrate", "--budget", budget)
 
-    monkeypatch.setattr(bringup, "_check", check)
+    monkeypatch.setattr(bringup, "_start_check", check)
     monkeypatch.setattr(bringup, "calibrate", lambda *_: done.append("corpus") or {"timings": str(tmp_path)})
     first = run()
     assert (first.code, done) == (1, ["test:a", "test:b", "corpus"])
@@ -184,24 +220,44 @@ def test_without_a_gpu(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def checked_problems(spec, usual, target, name="a GPU"):
+    """Those that the check would run, and its report so far."""
+    device = {"name": name, "target": asdict(find_target(target)), "versions": {}}
+    with patch.object(SweepSession, "start", return_value=list) as start:
+        packs = bringup._start_check(spec, usual, lambda: SimpleNamespace(devices=[device]))()
+    return start.call_args.args[0], packs
+
+
 @pytest.mark.parametrize("name", registry.shipped())
-def test_on_amd_each_engine_is_checked_past_two_gibibytes(name, monkeypatch):
-    timed = []
-
-    def time(problems, batches):
-        timed.extend(problems[batch.problem] for batch in batches)
-        return []
-
+def test_on_amd_each_engine_is_checked_past_two_gibibytes(name):
     spec = registry.engine(name)._spec
     usual = Host(spec).problems(2, 0)  # an FP8 problem comes in each GPU's dtype
     for target, large in [("gfx942", True), ("h100", False)]:
-        session = SimpleNamespace(target=find_target(target), time=time, rejecter=Mock(), _engine=spec)
-        session.large_problems = partial(SweepSession.large_problems, session)
-        monkeypatch.setattr(bringup, "open_session", lambda *_, session=session: nullcontext(session))
-        timed.clear()
-        bringup._check(spec, usual)
+        timed, _ = checked_problems(spec, usual, target)
         past = {str(each) for each in timed if not all(layout.small for layout in each.layouts.values())}
         assert past == {
             str(each) for each in Host(spec).large_problems() if large and "fp8e4nv" not in str(each)
         }
         assert (bool(past), any(each in timed for each in usual)) == (large, True)
+
+
+def test_the_interpreter_checks_no_gluon_pack():
+    spec = registry.engine("attention")._spec
+    sizes = {"batch": 2, "heads": 8, "kv_heads": 8, "seqlen_q": 1024, "seqlen_k": 1024, "head_size": 128}
+    usual = [spec.signature.problem(sizes | {"dtype": "fp16", "causal": True})]
+    on_gpu, in_interpreter = (
+        checked_problems(spec, usual, "h100", name)[1]["kernelpick:attention_prefill_hopper"]
+        for name in ("a GPU", INTERPRETER)
+    )
+    assert "skipped" not in on_gpu
+    assert "Gluon kernels need a GPU" in in_interpreter["skipped"]
+
+
+def test_a_check_lowers_only_the_problems_that_it_runs(tmp_path):
+    spec = kp.engine(write_toy(tmp_path / "toy"))._spec
+    usual = [spec.signature.problem({"n": 128 * n}) for n in range(1, 30)]
+    assert checked_problems(spec, usual, "h100")[0] == usual[: bringup.PROBLEMS]
+
+
+def test_an_engine_that_is_named_twice_is_refused(tmp_path, cli):
+    assert "2 of the engines" in cli("bringup", "gemm", "gemm", "-o", tmp_path).refused()

@@ -1,12 +1,20 @@
 import http.client
+import time
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+import kernelpick as kp
+from kernelpick.jit import compiler
+from kernelpick.jit.backend import lower
+from kernelpick.jit.worker import Worker
 from kernelpick.tuning.harness import cluster, device_worker, trial
 from kernelpick.tuning.harness.device_worker import Job
 from kernelpick.variants.errors import InputError
+from kernelpick.variants.target import find_target
+from support import write_toy
 
 
 def test_a_local_cluster_admits_only_its_owner(monkeypatch):
@@ -63,6 +71,31 @@ def test_a_sweep_takes_the_gpus_like_the_first_and_each_uuid_once(tmp_path, monk
     local = cluster.LocalCluster(on_wait=pytest.fail)
     local.close()
     assert [each["uuid"] for each in local.devices] == taken
+
+
+def test_one_sweeps_compiles_do_not_hold_up_the_next(tmp_path, monkeypatch):
+    engine, target, asked = kp.engine(write_toy(tmp_path / "toy")), find_target("h100"), list[Worker]()
+    problem = engine._spec.signature.problem({"n": 256})
+    hung, waiting, later = (
+        lower(engine._spec, each, problem, target).steps[0].request for each in engine._spec.expand({})
+    )
+
+    def ask(self, worker, request):
+        asked.append(worker)
+        return worker.call("time:sleep", 1000, timeout=60) if request == hung else "reached"
+
+    monkeypatch.setenv("KERNELPICK_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(compiler.Compiler, "_ask", ask)
+    monkeypatch.setattr(cluster, "_spare_cores", lambda devices: 1)
+    monkeypatch.setattr(device_worker, "LOCKS", tmp_path)
+    monkeypatch.setattr(device_worker, "_open", lambda worker, index: {"uuid": "gpu", "sweeps_on": [0]})
+    with closing(cluster.LocalCluster(on_wait=pytest.fail)) as local:
+        first, second = (local.compile(each, target) for each in (hung, waiting))
+        while not (first.done() or (asked and asked[0].alive)):
+            time.sleep(0.001)
+        local.drop_compiles()
+        assert ("SIGKILL" in first.result(), second.cancelled()) == (True, True)
+        assert local.compile(later, target).result().endswith("reached")
 
 
 def test_a_dask_worker_does_not_wait_for_its_own_sweep(tmp_path, monkeypatch):

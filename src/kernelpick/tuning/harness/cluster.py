@@ -90,6 +90,12 @@ class LocalCluster:
     def measure(self, job: Job, binaries: Sequence[Future[Binary | str]]) -> Future[list[Outcome]]:
         return self._measuring.submit(self._measure, job, [each.result() for each in binaries])
 
+    def drop_compiles(self) -> None:
+        """End those that are waiting or running, so that the next sweep has every core."""
+        self._compiling.shutdown(wait=False, cancel_futures=True)
+        default_compiler(self._timeout).interrupt(only_busy=True)
+        self._compiling = ThreadPoolExecutor(self.compilers)
+
     def close(self) -> None:
         pools = (self._compiling, self._measuring)
         for pool in pools:

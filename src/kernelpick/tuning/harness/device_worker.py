@@ -71,7 +71,7 @@ class DeviceWorker:
         self._index = index
         self._worker = Worker()
         self._proven: set[tuple[object, ...]] = set()
-        self._fatal: set[str] = set()  # another try at one of these variants would cost a new process
+        self._fatal: set[tuple[str, str]] = set()  # engines' variants; another try would cost a new process
         self._interrupted = False
         self.device = self._start()
         self._held = ExitStack()
@@ -99,7 +99,7 @@ class DeviceWorker:
         outcomes, runnable = [], []
         for row in job.rows:
             errors = [each for step in row.steps if isinstance(each := built.get(step.request), str)]
-            if not errors and row.variant_id not in self._fatal:
+            if not errors and (job.engine, row.variant_id) not in self._fatal:
                 runnable.append(row)
             elif errors and row.timed:
                 failure = Reading(COMPILE_ERROR, None, errors[0])
@@ -125,7 +125,7 @@ class DeviceWorker:
                 break
             if not self._worker.alive:
                 self._start()
-            proven = [not one_by_one and _identity(row) in self._proven for row in rows]
+            proven = [not one_by_one and _identity(job, row) in self._proven for row in rows]
             new = {request: codes[request] for request in codes.keys() - self._sent}
             self._sent.update(new)
             sent = pickle.dumps((job._replace(rows=rows), new, proven))
@@ -137,7 +137,7 @@ class DeviceWorker:
             except WorkerError as error:
                 self._worker.close()
                 if notes[-1] is not None:
-                    self._fatal.add(rows[notes[-1]].variant_id)
+                    self._fatal.add((job.engine, rows[notes[-1]].variant_id))
                     fatal.append((rows.pop(notes[-1]), Reading(_STATUSES[error.kind], None, str(error))))
                 elif not one_by_one:  # it happened among many launches, so check each alone for the culprit
                     one_by_one = True
@@ -146,7 +146,7 @@ class DeviceWorker:
                     return fatal + [(row, unchecked) for row in rows], None
             else:
                 readings = [(row, Reading(*each)) for row, each in zip(rows, found, strict=True) if each]
-                self._proven.update(_identity(row) for row, reading in readings if reading.status == OK)
+                self._proven.update(_identity(job, row) for row, each in readings if each.status == OK)
                 return fatal + readings, baseline
         return fatal, None
 
@@ -164,9 +164,9 @@ class DeviceWorker:
         return _open(self._worker, self._index)
 
 
-def _identity(row: Row) -> tuple[object, ...]:
+def _identity(job: Job, row: Row) -> tuple[object, ...]:
     """A variant together with the binaries that it uses here."""
-    return (row.variant_id, *(step.request for step in row.steps))
+    return (job.engine, row.variant_id, *(step.request for step in row.steps))
 
 
 def first_device() -> dict[str, Any]:

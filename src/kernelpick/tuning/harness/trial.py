@@ -4,6 +4,7 @@ import gc
 import math
 import pickle
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -34,7 +35,7 @@ HOST_TRIES = 3  # problems; a host module that fails on them all is broken, and 
 NO_MEMORY = "the problem does not fit in memory"
 _WROTE_INPUT = "it changed a tensor that it may only read"
 
-_host_served: dict[str, bool] = {}  # by problem
+_host_served: dict[str, dict[str, bool]] = defaultdict(dict)  # by engine and problem
 _binaries: dict[Request, Binary] = {}
 _timer = cache(Timer)
 _host = cache(lambda address: Host(registry.load(address)))
@@ -66,15 +67,17 @@ def run_job(sent: bytes) -> tuple[Sequence[Reading | None], float | None]:
     """Each row's reading, and the baseline's time. The job comes with the binaries that are new here."""
     job, binaries, proven = pickle.loads(sent)
     _binaries.update(binaries)
-    trial = Trial(job)
+    if job.engine not in _host_served:
+        torch.cuda.empty_cache()  # the driver needs memory too, and cannot take an earlier engine's
+    trial, served = Trial(job), _host_served[job.engine]
     try:
         trial.run(proven)
     except InputError as error:
-        _host_served[str(trial.problem)] = False
-        if len(_host_served) >= HOST_TRIES and not any(_host_served.values()):
+        served[str(trial.problem)] = False
+        if len(served) >= HOST_TRIES and not any(served.values()):
             raise
         return [Reading(UNCHECKED, None, str(error))] * len(job.rows), None
-    _host_served[str(trial.problem)] = True
+    served[str(trial.problem)] = True
     return trial.readings, trial.baseline
 
 

@@ -36,7 +36,8 @@ def compare_on_gpu(engine: EngineSpec, problems: list[Problem], out: Path, optio
             with suppress(NoVariantError):
                 picks[place] = [selector.pick(problem) for selector in selectors]
         batches = [Batch(place, [each.row for each in dict.fromkeys(pair)]) for place, pair in picks.items()]
-        times = {(each.problem, *each.variant.values()): each.time for each in session.time(unseen, batches)}
+        outcomes = session.start(unseen, batches)()
+    times = {(each.problem, *each.variant.values()): each.time for each in outcomes}
     pairs = [[times.get((place, *each.row.values())) for each in pair[::-1]] for place, pair in picks.items()]
     speed = mean_ratio(pairs)
     return report | {"held_out_problems": sum(map(all, pairs)), "speed_of_guided_over_random": speed}

@@ -136,12 +136,15 @@ class RunFolder:
             "target": space.target,
             "columns": {scope: [(name, _type(own[name])) for name in own] for scope, own in scopes.items()},
             "workload": [work.to_json() for work in space.workload],
-            "families": space.classes,
+            "families": [],
             "problems": space.problems,
         }
         wanted = Settings.model_validate(values)
         if (self.path / SETTINGS).exists():
             self.settings.check_resumable(wanted, self.path)
+            wanted.families = self.settings.families  # finding them takes seconds
+        else:
+            wanted.families = list(space.classes)
         replace_file(self.path / SETTINGS, json.dumps(wanted.model_dump(), indent=1) + "\n")
         self.settings = wanted
         timings = self.path / TIMINGS

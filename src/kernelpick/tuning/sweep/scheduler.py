@@ -82,6 +82,11 @@ class Scheduler:
             each.cancel()
         budget.note_compiling(compiling, len(self._used) - used)
 
+    def start_compiling(self, batches: Sequence[Batch]) -> None:
+        """For batches that will be measured later."""
+        for batch in batches:
+            self._job(batch)
+
     def cancel_compiles(self) -> None:
         """Those that were ordered for batches which the budget did not reach would hold up later ones."""
         for request in [request for request, binary in self._pending.items() if not binary.done()]:

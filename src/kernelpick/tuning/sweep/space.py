@@ -88,6 +88,10 @@ class EngineSpace:
             classes.append(number)
         return classes
 
+    def classify(self) -> None:
+        """Finds the classes now. For thousands of problems, that takes seconds."""
+        _ = self.classes
+
     def _probes(self) -> list[Variant]:
         """Variants that tell classes apart: each pack's first, and more for the other problems."""
         probes = [

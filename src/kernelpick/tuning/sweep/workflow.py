@@ -51,20 +51,38 @@ class SweepSession:
         self.target = Target(**device["target"])
         self.origin = origin_of(engine, self.target.arch, device["name"], device["versions"])
         # What happens in the interpreter says nothing about a GPU.
-        self.trusted = device["name"] != INTERPRETER or options.force
-        self.rejecter = Rejecter(engine, self.target, self.origin, self._checked, trusted=self.trusted)
+        self.interpreted = device["name"] == INTERPRETER
+        trusted = not self.interpreted or options.force
+        self.installs_for = engine if options.install and trusted else None
+        self.rejecter = Rejecter(engine, self.target, self.origin, self._checked, trusted=trusted)
 
-    def sweep(self, problems: Sequence[Problem], folder: RunFolder, large: Sequence[int] = ()) -> Report:
-        """Search, then time the winners again. Returns what is also written to the folder's result.
+    def space(self, problems: Sequence[Problem]) -> EngineSpace:
+        """What a sweep of these problems searches. Any large problems that it adds come last."""
+        large = self._added_problems()
+        added = set(map(str, large))
+        problems = [*(each for each in problems if str(each) not in added), *large]
+        return EngineSpace(self._engine, problems, self.target, interpreted=self.interpreted)
 
-        `large` are the places of the problems that must be timed, whatever they cost.
-        """
-        interpreted, budget = self.origin["device"] == INTERPRETER, self._options.budget
-        space = EngineSpace(self._engine, problems, self.target, interpreted=interpreted)
+    def sweep(self, space: EngineSpace, folder: RunFolder) -> Report:
+        """Returns what is also written to the folder's result. Raises if nothing was timed."""
+        result = self._measure(space, folder)
+        self.rejecter.finish(space.bound, folder.outcomes)
+        if not folder.outcomes:
+            _check_applies(self._engine, space.bound, self.target)
+        if not result["statuses"].get(OK):
+            reason = next((each.reason for each in folder.outcomes if each.reason), None)
+            cause = f"the first failure was: {reason}" if reason else "raise the budget"
+            raise KernelpickError(f"nothing was timed in {folder.path}; {cause}")
+        return result
+
+    def _measure(self, space: EngineSpace, folder: RunFolder) -> Report:
+        """Search, time the leaders on the large problems, and then time the winners again."""
+        problems, budget = space.bound, self._options.budget
         folder.begin(space, self._options, self.origin, FACTS)
         earlier, resumed = folder.result(), len(folder.outcomes)
         if earlier and earlier["budget"] == budget and earlier["spent"] >= (1 - RETIMING) * budget:
             return earlier
+        space.classify()  # which is not charged to the budget
         clock = Clock((1 - RETIMING) * budget, folder.spent, self._cluster.compilers)
         scheduler = Scheduler(space, self._cluster, self._options)
 
@@ -74,14 +92,16 @@ class SweepSession:
                 self.rejecter.note(problems, found)
 
         _search(space, measure, clock, folder, space.favourites())
+        scheduler.cancel_compiles()
         if earlier and earlier["rows"] == len(folder.outcomes):
             return earlier
         fresh = folder.outcomes[resumed:]
         rate = len(fresh) / (sum(each.cost for each in fresh) * len(self._cluster.devices) or math.inf)
+        large = range(len(problems) - len(self._added_problems()), len(problems))
         for batch in _leaders_on(space, large, folder.outcomes):
-            scheduler.cancel_compiles()
             for found in scheduler.measure([batch], Clock(LARGE_SECONDS, 0, 1)):
                 folder.append(found, clock.spent)
+            scheduler.cancel_compiles()
         clock.total = max(budget, clock.spent + RETIMING * budget / 2)
         winners = _retime_winners(scheduler, clock, folder)
         return folder.finish(clock.spent, rows_per_second=round(rate), winners=winners)
@@ -90,9 +110,15 @@ class SweepSession:
         """Only on AMD's GPUs does Triton compile other binaries for a tensor of 2 GiB or more."""
         return Host(self._engine).large_problems() if self.target.vendor == "amd" else []
 
-    def time(self, problems: Sequence[Problem], batches: Sequence[Batch]) -> list[Outcome]:
-        """Check and time these batches, and record nothing."""
-        return self._checked(EngineSpace(self._engine, problems, self.target), batches, math.inf)
+    def _added_problems(self) -> list[Problem]:
+        return self.large_problems() if self._options.adds_large else []
+
+    def start(self, problems: Sequence[Problem], batches: Sequence[Batch]) -> Callable[[], list[Outcome]]:
+        """Starts compiling. Gives a function that checks and times the batches, and records nothing."""
+        space = EngineSpace(self._engine, problems, self.target)
+        scheduler = Scheduler(space, self._cluster, self._options, checks_all=True)
+        scheduler.start_compiling(batches)
+        return lambda: list(chain.from_iterable(scheduler.measure(batches, Clock(math.inf, 0, 1))))
 
     def _checked(self, space: EngineSpace, batches: Sequence[Batch], seconds: float) -> list[Outcome]:
         scheduler = Scheduler(space, self._cluster, self._options, checks_all=True)
@@ -108,18 +134,8 @@ def open_session(engine: EngineSpec, options: SweepOptions) -> Iterator[SweepSes
 def sweep_engine(engine: EngineSpec, problems: Sequence[Problem], out: Path, options: SweepOptions) -> Report:
     with RunFolder(out).held() as folder:
         with open_session(engine, options) as session:
-            large = session.large_problems() if options.adds_large else []
-            added = set(map(str, large))
-            problems = [*(each for each in problems if str(each) not in added), *large]
-            result = session.sweep(problems, folder, range(len(problems) - len(large), len(problems)))
-            session.rejecter.finish(problems, folder.outcomes)
-        if not folder.outcomes:
-            _check_applies(engine, problems, session.target)
-        if not result["statuses"].get(OK):
-            reason = next((each.reason for each in folder.outcomes if each.reason), None)
-            cause = f"the first failure was: {reason}" if reason else "raise the budget"
-            raise KernelpickError(f"nothing was timed in {out}; {cause}")
-        return _fit(folder, result, options, engine if options.install and session.trusted else None)
+            result = session.sweep(session.space(problems), folder)
+        return _fit(folder, result, options, session.installs_for)
 
 
 def _check_applies(engine: EngineSpec, problems: Sequence[Problem], target: Target) -> None:
@@ -204,10 +220,22 @@ def mean_ratio(pairs: Sequence[Sequence[float | None]]) -> float | None:
     return round(geometric_mean(ratios), 4) if ratios else None
 
 
+def needs_fit(result: Report, options: SweepOptions, engine: EngineSpec | None) -> bool:
+    settled = not engine or ("exact_winners" in result and (result["installed"] or not options.force))
+    return options.fit and not ("model" in result and settled)
+
+
+def fit_sweep(out: Path, options: SweepOptions, engine: EngineSpec | None) -> Report:
+    """The last step of `sweep_engine`, for a sweep that `SweepSession.sweep` has finished."""
+    with RunFolder(out).held() as folder:
+        result = folder.result()
+        assert result
+        return _fit(folder, result, options, engine)
+
+
 def _fit(folder: RunFolder, result: Report, options: SweepOptions, engine: EngineSpec | None) -> Report:
     """Fit the folder's model. For `engine`, install it and the exact winners. Nothing is done twice."""
-    settled = not engine or ("exact_winners" in result and (result["installed"] or not options.force))
-    if not options.fit or ("model" in result and settled):
+    if not needs_fit(result, options, engine):
         return result
     dataset, own = read_sweeps([folder.path]), folder.path / MODEL
     try:
