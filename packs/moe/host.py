@@ -70,7 +70,8 @@ def problems(seed: int) -> Iterator[dict[str, Any]]:
     rng = random.Random(seed)
     while True:
         experts, top_k, hidden, inner = rng.choice([*_MODELS.values()])
-        ranks, tokens = rng.choice([1, 2, 4, 8]), draw_tokens(rng)
+        # A short sweep passes over most costly problems, and the model's range must still reach a full batch.
+        ranks, tokens = rng.choice([1, 2, 4, 8]), 2**14 if rng.random() < 0.15 else draw_tokens(rng)
         if rng.random() < 0.7:
             inner //= ranks
         else:  # a GPU is sent only the pairs of its own experts
