@@ -228,7 +228,8 @@ class Traced:
         return not _less(self, other)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Number) and _equal(self, other)
+        # Another object may know how to compare itself with a number, as Triton's constexpr does.
+        return _equal(self, other) if isinstance(other, Number) else NotImplemented
 
     def __bool__(self) -> bool:
         return not _equal(self, 0)
@@ -340,6 +341,7 @@ def _are_integers(left: Any, right: Any) -> bool:
 
 def _apply(symbol: str, left: Any, right: Any) -> Any:
     trace, function = _trace_of(left, right), _ARITHMETIC.get(symbol, operator.mod)
+    left, right = (int(each) if type(each) is bool else each for each in (left, right))
     if not _are_integers(left, right) or (symbol in ("//", "%") and right <= 0):
         return function(fixed(left), fixed(right))
     (a, x, x_low, x_high), (b, y, y_low, y_high) = _parts(left), _parts(right)

@@ -7,6 +7,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+import triton.language as tl
 
 from kernelpick.variants.expr import Lit, Ref, evaluate, op
 from kernelpick.variants.expr.operators import OPERATORS
@@ -68,10 +69,18 @@ def test_random_expressions_give_the_same_values_and_types(library, count=300):
         lambda a, b: (sorted([a, b, 16]), max(a, 1), a == b and a * b < 9, 0 in (a, b), a != 1 and a > 1),
         lambda a, b: ({16: "wide"}.get(a), f"{b}", a * 0.5),
         lambda a, b: {"bits": decide(int.bit_length, a), "sum": a + b},
+        lambda a, b: (bool(a == tl.constexpr(16)), bool(b != tl.constexpr(2)), a == "text"),
     ],
 )
 def test_pythons_own_operations(library, function):
     assert followed(library, function, [(a, b) for a in range(19) for b in (0, 1, 2, 16, 17)] * 2) >= 95
+
+
+def test_a_truth_value_counts_as_an_integer(library):
+    def function(a, b):
+        return a * (b > 1), a + (b == 1), (b == 1) * b
+
+    assert followed(library, function, [(a, b) for a in range(20) for b in (1, 2)]) == 38
 
 
 def test_a_decision_keeps_the_arguments_that_it_had(library):
