@@ -1,6 +1,5 @@
 """The engine `attention_backward`: its variants, and the launches of one."""
 
-import math
 from typing import Any
 
 import torch
@@ -137,6 +136,7 @@ def attention_backward(
 ) -> None:  # fmt: skip
     (batch, heads, seqlen_q, size), (_, kv_heads, seqlen_k, _) = q.shape, k.shape
     tensors, group = (q, k, v, out, grad, grad_q, grad_k), heads // kv_heads
+    size = int(size)  # it is compiled in, so a trace may hold for this one alone
     if not (all(map(_has_rows, tensors)) and lse.is_contiguous() and _strides(grad_k) == _strides(grad_v)):
         raise kp.InputError(
             "rows must be contiguous and under 2**23 elements apart, "
@@ -145,7 +145,7 @@ def attention_backward(
     if max(batch * heads * (seqlen_q + 128), seqlen_k) >= 2**29:
         raise kp.InputError("there must be under 2**29 keys, and as few queries in all heads together")
     tma = family == "hopper" and all(map(_suits_tma, (q, k, v, grad)))
-    unit = 8 if math.gcd(8, size, *(stride for each in tensors for stride in _strides(each))) == 8 else 1
+    unit = 1 if size % 8 or any(stride % 8 for each in tensors for stride in _strides(each)) else 8
     form = {"HEAD": size, "BLOCK_D": max(next_power_of_2(size), 16), "UNIT": unit}
     whole = max(config["q_rows"], config["k_step"])
     padded = cdiv(max(seqlen_q, 1), whole) * whole

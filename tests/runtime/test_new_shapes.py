@@ -191,6 +191,13 @@ def masked_attention(draw):
     return lambda: kp.ops.attention(q, k, k, attn_mask=mask)
 
 
+def attention_backward(draw):
+    keys, size = draw.length(), draw.choose("size", 128, 72)
+    q, k = draw.tensor("q", 2, 8, keys, size), draw.tensor("kv", 2, 2, keys, size)
+    lse, causal = torch.empty(2, 8, keys, 2), draw.choose("causal", True, False)
+    return lambda: kp.engine("attention_backward")(q, k, k, q, q, lse, causal=causal)
+
+
 def paging(draw, batch, page_size):
     longest = 1 + draw.length()
     table = draw.tensor("table", batch, -(-longest // page_size), dtype=torch.int32)
@@ -248,6 +255,7 @@ WALKS = [
     ("attention", attention, "h100", {}),
     ("attention", masked_attention, "h100", {}),
     ("attention", paged_attention, "h100", {}),
+    ("attention_backward", attention_backward, "h100", {"knobs": {"splits": 1}}),
     ("mla_decode", mla_decode, "h100", {}),
     ("scaled_gemm", scaled_linear, "h100", {}),
     ("moe", fused_moe, "h100", {}),
