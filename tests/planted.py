@@ -37,7 +37,9 @@ def scale(x, out, n, BLOCK: tl.constexpr, FAULT: tl.constexpr):
 """
 
 
-def write_planted(folder, faults=tuple(FAULTS), kernels=KERNELS, host=HOST, blocks=(16, 32, 64)):
+def write_planted(
+    folder, faults=tuple(FAULTS), kernels=KERNELS, host=HOST, blocks=(16, 32, 64), name="test:scale"
+):
     fields = [
         {"name": "block", "type": "int", "enum": list(blocks)},
         {"name": "num_warps", "type": "int", "default_value": 1},
@@ -47,6 +49,7 @@ def write_planted(folder, faults=tuple(FAULTS), kernels=KERNELS, host=HOST, bloc
         folder,
         kernels=kernels,
         host=host,
+        ued={"name": name},
         kmd={"fields": fields},
         ukd={"grid_variants": [*({"block": 32, "fault": fault} for fault in faults), {}]},
         udd={"launches": [launch(constants={"BLOCK": "block", "FAULT": "fault"})]},

@@ -60,34 +60,25 @@ def test_a_fault_ends_only_its_own_engines_turn(tmp_path, cli):
         tmp_path / "broken", ued={"name": "test:broken"}, host=HOST.partition("def problems")[0]
     )
     foreign = write_toy(tmp_path / "foreign", ued={"name": "test:foreign"}, kdp={"arch": ["gfx950"]})
-    planted = write_planted(tmp_path / "planted", faults=["half"], blocks=[32])
-    ran = cli("bringup", broken, foreign, planted, "-o", tmp_path / "out", "--no-sweep", "--json")
+    planted = write_planted(tmp_path / "planted", faults=["half", "abort"], blocks=[32])
+    # These have the same variant ids, and are checked after it by the same process.
+    mended = KERNELS.replace("os.abort()", "pass")
+    sound = write_planted(tmp_path / "sound", ["abort"], mended, blocks=[32], name="test:sound")
+    unfed = write_toy(tmp_path / "unfed", ued={"name": "test:unfed"}, host=HOST.replace("inputs", "other"))
+    engines = broken, foreign, planted, sound, unfed
+    ran = cli("bringup", *engines, "-o", tmp_path / "out", "--no-sweep", "--json")
     assert (ran.code, ran.err.splitlines()[-1].partition(";")[0]) == (
         1,
-        "error: test:broken, toy did not pass",
+        "error: test:broken, toy, test:unfed did not pass",
     )
     engines = json.loads(ran.out)["engines"]
     assert "must define problems()" in engines["test:broken"]["failed"]
     assert engines["test:foreign"]["packs"]["toy"]["skipped"] == "it is not for sm_90"
     faults = engines["test:scale"]["packs"]["toy"]["faults"]
-    assert faults and all(
-        '"fault": "half"' in case and why.startswith("wrong") for case, why in faults.items()
-    )
-
-
-@interpreted
-def test_engines_that_share_a_process_and_their_variants_ids_are_judged_apart(tmp_path, cli):
-    mended, engines = KERNELS.replace("os.abort()", "pass"), []
-    no_inputs = HOST.replace("def inputs", "def other")
-    for name, kernels, host in [("a", KERNELS, HOST), ("b", mended, HOST), ("c", mended, no_inputs)]:
-        engines.append(write_planted(tmp_path / name, ["abort"], kernels, host, blocks=[32]))
-        (ued,) = engines[-1].glob("*.ued.json")
-        ued.write_text(ued.read_text().replace("test:scale", f"test:{name}"))
-    ran = cli("bringup", *engines, "-o", tmp_path / "out", "--no-sweep", "--json")
-    aborted, sound, broken = json.loads(ran.out)["engines"].values()
-    assert aborted["packs"]["toy"]["statuses"] == {"ok": 6, "abort": 1}
-    assert sound["packs"]["toy"]["statuses"] == {"ok": 12}
-    assert "must define inputs()" in broken["failed"]
+    found = {(json.loads(case.partition(" with ")[2])["fault"], why[:5]) for case, why in faults.items()}
+    assert found == {("half", "wrong"), ("abort", "abort")}
+    assert engines["test:sound"]["packs"]["toy"]["statuses"] == {"ok": 12}
+    assert "must define inputs()" in engines["test:unfed"]["failed"]
 
 
 def test_closing_ends_the_fits_that_run_and_those_that_wait(tmp_path, monkeypatch):
