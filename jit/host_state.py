@@ -6,7 +6,7 @@ import random
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import Enum
 from functools import partial
 from types import FunctionType, MemberDescriptorType, SimpleNamespace
@@ -14,7 +14,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._C._autograd import _saved_tensors_hooks_is_enabled
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kernelpick.jit.copies import tensors_in, wraps_tensor
 from kernelpick.jit.fingerprint import Frontend, describe
@@ -219,15 +222,20 @@ class Keeping(TorchFunctionMode):
 
 @contextmanager
 def leaving_no_trace(arguments: Mapping[str, Any], used: Globals) -> Iterator[Originals]:
-    """Autocast keeps no casts meanwhile, or a real call would find ones that have no gradient."""
+    """Autocast keeps no casts meanwhile, or a real call would find ones that have no gradient.
+
+    The caller's dispatch modes and saved-tensor hooks see nothing, or a checkpoint would replay these runs.
+    """
     originals, caches = Originals(used), torch.is_autocast_cache_enabled()
     tables = [(each, each.copy()) for each in used.tables]
     for each in arguments.values():
         if isinstance(each, torch.Generator):
             originals.keep(each)
     torch.set_autocast_cache_enabled(False)
+    hooks = saved_tensors_hooks(torch.Tensor.detach, lambda each: each)
     try:
-        yield originals
+        with _disable_current_modes(), hooks if _saved_tensors_hooks_is_enabled() else nullcontext():
+            yield originals
     finally:
         torch.set_autocast_cache_enabled(caches)
         originals.restore()

@@ -199,6 +199,12 @@ def test_a_tensor_in_a_returned_object_is_compared(device, holder):
         held(torch.randn(40, device=device))
 
 
+@pytest.mark.parametrize("form", [torch.Tensor.to_sparse, lambda x: (x * 1j).conj()])
+def test_a_sparse_or_conjugated_result_is_compared(device, form):
+    with pytest.warns(kp.KernelpickWarning, match="rejecting BLOCK=32.*differs"):
+        blocks(lambda x, *, BLOCK: form(x + (BLOCK == 32)))(torch.ones(40, device=device))
+
+
 @pytest.mark.parametrize("dtype", [torch.int64, torch.bool])
 def test_zeros_that_it_returns_are_not_taken_for_unwritten(device, dtype):
     @blocks
@@ -525,6 +531,8 @@ def test_a_parameter_counts_as_written_unless_it_is_only_loaded():
             {"grid_variants": [{"A": 1}, {}]},
             "have no A; give the parameter a default",
         ),
+        (lambda x, *, BLOCK: x, {"grid_variants": [{"BLOCK": 1}, ...]}, "dicts, and Ellipsis is not"),
+        (lambda x, *, BLOCK: x, {"key": len}, "needs its variants"),
         (lambda x, *, BLOCK: (yield x), {}, "is a generator"),
         (staticmethod(lambda x, *, BLOCK: x), {}, "right on a plain function"),
         (lambda x, *, BLOCK: x, {"key": ["M"]}, "the key names 'M'"),
@@ -542,6 +550,19 @@ def test_a_bad_call_is_refused(device):
         function(x, BLOCK=16)
     with pytest.raises(TypeError, match="too many positional arguments"):
         function(x, 16)
+    with pytest.raises(kp.InputError, match="would use up the iterator parts"):
+        blocks(lambda parts, *, BLOCK: sum(parts))(each for each in [x, x])
+
+
+def test_a_constraint_reads_numpys_integers_and_only_the_floats_in_the_key(device):
+    def chosen(x, n, p, *, BLOCK):
+        return x * BLOCK
+
+    space = {"enum": {"BLOCK": [16, 32]}, "constraints": ["(BLOCK == 16) == (n * p < 1)"]}
+    function, x = kp.template(key=["p"], **space)(chosen), torch.ones((), device=device)
+    assert [function(x, np.int64(n), p) for n, p in [(1, 0.5), (4, 0.5), (4, 0.1)]] == [16, 32, 16]
+    with pytest.raises(kp.InputError, match=r"reads p, .* add it to the key"):
+        kp.template(key=[], **space)(chosen)(x, 1, 0.5)
 
 
 def test_a_variant_that_raises_is_named_and_the_callers_own_fault_is_left_as_it_is(device):

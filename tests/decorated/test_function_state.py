@@ -5,12 +5,14 @@ import warnings
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 import kernelpick as kp
 
@@ -135,6 +137,27 @@ def test_numpys_values_among_its_arguments_do_not_stop_the_timing(x):
         return plus(x, others[0], BLOCK) * int(factor * others[1].sum())
 
     assert scaled(x, np.int64(3), [x, np.ones(2)]).eq(12).all() and was_timed(scaled)
+
+
+@pytest.mark.parametrize("key", [[], ["x_0"]])
+def test_it_may_call_itself(x, key):
+    @kp.template(key=key, enum={"BLOCK": [16, 32]})
+    def total(x, *, BLOCK):
+        halves = plus(*x.chunk(2), BLOCK)
+        return halves if len(halves) == 1 else total(halves)
+
+    assert total(x[:4]) == 4 and was_timed(total)
+
+
+@pytest.mark.parametrize(
+    "context", [noop_context_fn, partial(create_selective_checkpoint_contexts, [torch.ops.aten.mv.default])]
+)
+def test_a_checkpoint_replays_only_the_real_call(x, context):
+    weight = torch.eye(8, device=x.device, requires_grad=True)
+    layer = blocks(lambda x, *, BLOCK: (weight @ x).square())
+    twice = checkpoint(lambda x: layer(layer(2 * x)), x, use_reentrant=False, context_fn=context)
+    (found,) = torch.autograd.grad(twice.sum(), weight)
+    assert found.eq(2 * 4 * 4 + 4 * 8 * 2).all() and was_timed(layer)
 
 
 def test_a_sparse_argument_is_not_timed(x):

@@ -265,6 +265,8 @@ def template(
 
     A plain function that declares its `problem`, `inputs` and `outputs` becomes an `Engine`.
     """
+    if callable(key):
+        raise InputError("kernelpick.template needs its variants; write @kp.template(key=[...], enum={...})")
     declares = any([name, problem, inputs, outputs, work, workspace])
     lists = {"key": key, "constraints": constraints, "batch": batch, "changes_sum_order": changes_sum_order}
     for what, given in lists.items():
@@ -280,6 +282,8 @@ def template(
             raise InputError(
                 f"{function.__name__} needs grid_variants, or an enum with a list for each field"
             )
+        for entry in (each for each in grid_variants or () if not isinstance(each, Mapping)):
+            raise InputError(f"the grid_variants of {function.__name__} must be dicts, and {entry!r} is not")
         fields = [*(enum or {}), *(name for entry in grid_variants or () for name in entry)]
         if is_plain:
             unset = {

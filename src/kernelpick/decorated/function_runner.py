@@ -1,8 +1,10 @@
 """Where calling a plain function differs from launching a kernel: its warm call, and its trials."""
 
+import io
 import itertools
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import cached_property, partial
@@ -40,6 +42,8 @@ from kernelpick.variants.template import Variant
 _RESULT = "the result"  # its name among the copies, and in a warning
 _NO_MEMORY = "Cannot access data pointer"  # starts torch's error for a dry run's tensor
 
+_being_timed: set[Hashable] = set()  # by thread, source and tuning key
+
 
 class FunctionTrials(KernelTrials):
     """What a variant returns is compared too, as if it had been written to an argument.
@@ -56,6 +60,8 @@ class FunctionTrials(KernelTrials):
         self._dry_runs: dict[Variant, DryRun | None] = {}
         self._given: tuple[Any, PrivateCopy] | None = None  # the latest copies, and the arguments on them
         self._changes_objects = False
+        self._identity = threading.get_ident(), self._function.code, self._call.tuning_keys[0]
+        self.is_nested = self._identity in _being_timed
         self._arguments = {name: self._to_copy(each) for name, each in self._arguments.items()}
 
     def _to_copy(self, value: Any) -> Any:
@@ -73,6 +79,7 @@ class FunctionTrials(KernelTrials):
     def measure(self, variants: Sequence[Variant]) -> Measured | None:
         """If every variant raises, the fault is the caller's, who gets the function's own error."""
         untraced = leaving_no_trace(self._call.kwargs, self._function.globals)
+        _being_timed.add(self._identity)
         try:
             with untraced as self._originals:
                 measured = super().measure(variants)
@@ -84,6 +91,7 @@ class FunctionTrials(KernelTrials):
             self._check_returned()
             return measured
         finally:
+            _being_timed.remove(self._identity)
             self._raised, self._given = {}, None
             vars(self).pop("_originals", None)
 
@@ -180,7 +188,7 @@ class FunctionTrials(KernelTrials):
         kept = copies[_RESULT] if isinstance(copies[_RESULT], list) else [copies[_RESULT]]
         for result, place in zip(results, kept, strict=False):
             if place is not None and result.shape == place.shape:
-                result = result.to(place.device)
+                result = result.to_dense().resolve_conj().resolve_neg().to(place.device)
                 bits(place).copy_(torch.where(result.isnan(), bits(place), bits(result)))
 
     def _vote(self, variants: Sequence[Variant], places: Sequence[int]) -> dict[int, str]:
@@ -236,8 +244,8 @@ class _Call(Call):
 
     @cached_property
     def named(self) -> dict[str, Any]:
-        given = super().named.items()
-        return {name: None if name not in self.key and is_object(each) else each for name, each in given}
+        given = {name: it.item() if isinstance(it, np.generic) else it for name, it in super().named.items()}
+        return {name: None if name not in self.key and is_object(it) else it for name, it in given.items()}
 
 
 class FunctionRunner(Runner):
@@ -257,7 +265,14 @@ class FunctionRunner(Runner):
         return self._first((), arguments, None, warmup=False)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any) -> Call:
-        return _Call(self.live.names, self._autotuner.keys, (), self.function.values(args, kwargs), None)
+        arguments = self.function.values(args, kwargs)
+        for name, each in arguments.items():
+            if isinstance(each, Iterator) and not (isinstance(each, io.IOBase) or is_object(each)):
+                raise InputError(
+                    f"{self.space.spec.name} is run many times, which would use up the iterator {name}; "
+                    "pass a list"
+                )
+        return _Call(self.live.names, self._autotuner.keys, (), arguments, None)
 
     def _trials(self, space: Space, call: Call, device: Device) -> KernelTrials:
         return FunctionTrials(self._autotuner, self.live, space, call, device)

@@ -35,6 +35,7 @@ class KernelTrials(Trials):
     """
 
     is_empty = False  # its grid is, so its times would be noise
+    is_nested = False  # within the timing of the same key, for which it would wait
     seconds: float | None = None  # that measuring took
 
     def __init__(self, autotuner: Any, live: Live, space: Space, call: Call, device: Device) -> None:

@@ -168,6 +168,12 @@ class Runner:
             raise InputError(
                 f"{self.space.spec.name} is given {', '.join(clashes)}, which its configs choose"
             )
+        for name in self.space.constrained:
+            if name in call.named and name not in call.tensors and name not in call.values:
+                raise InputError(
+                    f"a constraint of {self.space.spec.name} reads {name}, but a float, a stride or a tuple "
+                    "is part of the problem only if the key names it; add it to the key"
+                )
         space, kept = self._pruned(call, target) if prune else (self.space, None)
         with self._guard:
             if (space, target) not in self._resolvers:
@@ -259,7 +265,7 @@ class Runner:
         try:
             if device.interpreted and getattr(self.live, "gluon", False):
                 raise InputError(f"{space.spec.name} {NO_INTERPRETER}")
-            decision = resolver.resolve(problem, options, None if capturing else trials)
+            decision = resolver.resolve(problem, options, None if capturing or trials.is_nested else trials)
             source = decision.source
             choice, compiled = resolver.first_that_works(problem, decision, launch)
         finally:  # also after a miss in a bundle, which asks for this record

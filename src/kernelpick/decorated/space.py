@@ -108,6 +108,7 @@ class Space:
                 if isinstance(value, float) and value.is_integer():
                     raise InputError(f"{name}: enum.{field} has {value}; write {int(value)}")
         matchers = [rule for rule in rules if not all(ref.startswith(_NO_PROBLEM) for ref in rule.refs)]
+        self.constrained = [it for it in params if any(f"problem.{it}" in rule.refs for rule in matchers)]
         identity = template_id or uuid5(NAMESPACE_URL, name)
         fixed = tuple(rule for rule in rules if rule not in matchers)
         source = Source(kind, place.file.parent, place.file, function.__name__)
