@@ -247,7 +247,8 @@ def test_meta_tensors_are_checked_and_have_gradients():
     with FlopCounterMode(display=False) as theirs:
         step(functional.linear, torch.mul)
     assert ours.get_total_flops() == theirs.get_total_flops() > 0
-    assert kp.ops.linear(x[None], weight).relu_().requires_grad
+    for result in kp.ops.linear(x[None], weight), kp.ops.rms_norm(x[None], weight[0]):
+        assert result.relu_().requires_grad
     with pytest.raises(kp.InputError, match="weight has shape"):
         kp.ops.linear(x, weight[:, :8])
 

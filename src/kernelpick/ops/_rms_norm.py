@@ -42,7 +42,7 @@ def rms_norm(
         if plain and contiguous:
             found: torch.Tensor = launch("rms_norm", _bind, [x, weight, residual, None, None], eps)
             return found
-        if not traced and contiguous and {type(x), type(weight), type(residual)} <= _PLAIN:
+        if contiguous and not (traced or x.is_meta) and {type(x), type(weight), type(residual)} <= _PLAIN:
             return _with_gradients(x, weight, residual, eps)
         _check(x, weight, residual, eps)
         run, shape = _normalise if plain else _opaque, x.shape
