@@ -209,6 +209,7 @@ def test_attention_that_is_left_is_reported_and_is_pytorchs(family, settings, wo
     ("change", "words"),
     [
         (lambda q: {"position_bias": q[..., :3]}, "position bias"),
+        (lambda q: {"scaling": torch.tensor(0.3)}, "scale that is a tensor"),
         (lambda q: {"not_yet_invented": 1}, "the argument not_yet_invented"),
         (lambda q: {"value": q[..., :8]}, "head sizes differ"),
         (lambda q: {"attention_mask": q[..., :3].clone().requires_grad_()}, "needs a gradient"),

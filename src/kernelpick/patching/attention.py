@@ -73,6 +73,8 @@ def _with_ops(
         return _DROPOUT
     if position_bias is not None:
         return "a position bias"
+    if isinstance(scaling, torch.Tensor):
+        return "a scale that is a tensor"
     if attention_mask is not None and attention_mask.requires_grad and torch.is_grad_enabled():
         return "a mask that needs a gradient"
     queries, keys = query.shape, key.shape

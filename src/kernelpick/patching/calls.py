@@ -58,7 +58,7 @@ def why_not(dtype: torch.dtype, first: torch.Tensor, *others: torch.Tensor | Non
     if not is_dynamo_compiling() and _is_transformed():
         return "torch.func, torch.jit.trace or forward-mode derivatives"
     if _is_torch_function_mode_enabled():
-        for mode in _get_current_function_mode_stack():
+        for mode in _get_current_function_mode_stack():  # type: ignore[no-untyped-call]
             if not type(mode).__module__.startswith("torch."):  # it may replace the function that we go round
                 return f"the torch function mode {type(mode).__name__}"
     return None
