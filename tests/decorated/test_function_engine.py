@@ -118,6 +118,8 @@ def test_it_is_found_by_name_folder_or_file(tmp_path, monkeypatch, cli):
         (("x.new_empty(2, n)", "x.new_zeros(2, n)"), "new_zeros makes a tensor"),
         (("x.new_empty(2, n)", "x.new_empty(2, n).zero_()"), "writes to a tensor"),
         (("x.new_empty(2, n)", "torch.empty(2, n)"), "allocates on cpu"),
+        (("(x, bias, half", "(kp.ops.rms_norm(x, x), bias, half"), "calls an operation or an engine"),
+        (("(x, bias, half", "(add_two(x), bias, half"), "calls an operation or an engine"),
         (("(x, bias, half", "(x[1:], bias, half"), "view of x with another start"),
         (("x.new_empty(2, n)[1]", "x.new_empty(2, n)[2]"), "raises IndexError"),
         (("(half, None, out,", "(half, None, x.new_empty(n),"), "no kernel is given the output out"),

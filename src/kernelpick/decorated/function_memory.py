@@ -20,8 +20,10 @@ from kernelpick.variants.problem import POINTER_ALIGNMENT, SMALL_STORAGE, Layout
 _IS_CUDA = Tensor.is_cuda.__get__  # type: ignore[attr-defined]
 _SAME_AT_ANY_SIZE = {
     Tensor.element_size,
-    *(getattr(Tensor, name).__get__ for name in ("dtype", "device", "itemsize", "is_meta")),
+    *(getattr(Tensor, name).__get__ for name in ("dtype", "device", "itemsize")),
 }
+# Code that asks for these skips its work on meta tensors, or launches in a way of its own.
+_OF_REAL_MEMORY = {Tensor.is_meta.__get__, Tensor.untyped_storage}  # type: ignore[attr-defined]
 
 
 class Alignment:
@@ -66,6 +68,11 @@ class Memory(TorchFunctionMode):
     ) -> Any:
         if func == _IS_CUDA:
             return True
+        if func in _OF_REAL_MEMORY:
+            raise InputError(
+                "it calls an operation or an engine, or else reads is_meta or a storage; "
+                "a plan holds only launches of plain kernels"
+            )
         if func is Tensor.data_ptr:
             return Alignment(args[0].storage_offset() * args[0].itemsize)
         result = func(*args, **kwargs or {})
