@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._C._autograd import _saved_tensors_hooks_is_enabled
+from torch._C._autograd import _saved_tensors_hooks_get_disabled_error_message as why_hooks_are_off
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -234,7 +234,7 @@ def leaving_no_trace(arguments: Mapping[str, Any], used: Globals) -> Iterator[Or
     torch.set_autocast_cache_enabled(False)
     hooks = saved_tensors_hooks(torch.Tensor.detach, lambda each: each)
     try:
-        with _disable_current_modes(), hooks if _saved_tensors_hooks_is_enabled() else nullcontext():
+        with _disable_current_modes(), nullcontext() if why_hooks_are_off() else hooks:
             yield originals
     finally:
         torch.set_autocast_cache_enabled(caches)
