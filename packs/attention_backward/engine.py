@@ -225,7 +225,7 @@ def _strides(tensor: Tensor) -> list[int]:
 
 def _surveyed(mask: Tensor | None, causal: bool) -> dict[str, Any]:
     """Launches the survey, and gives the kernels' arguments for the mask."""
-    additive = mask is not None and mask.is_floating_point()
+    additive = mask is not None and mask.dtype.is_floating_point
     found: dict[str, Any] = {"ADDITIVE": additive, "ONE_MASK_ROW": False, "mask_copy": None, "spans": None}
     found |= {"mask_width": None, "mask_batch": 1, "mask_heads": 1, "mask_queries": 1}
     if mask is not None:

@@ -195,7 +195,8 @@ def attention_backward(draw):
     keys, size = draw.length(), draw.choose("size", 128, 72)
     q, k = draw.tensor("q", 2, 8, keys, size), draw.tensor("kv", 2, 2, keys, size)
     lse, causal = torch.empty(2, 8, keys, 2), draw.choose("causal", True, False)
-    return lambda: kp.engine("attention_backward")(q, k, k, q, q, lse, causal=causal)
+    mask = torch.empty(2, 1, 1, keys) if draw.choose("masked", True, False) else None
+    return lambda: kp.engine("attention_backward")(q, k, k, q, q, lse, mask, causal=causal)
 
 
 def paging(draw, batch, page_size):
