@@ -187,7 +187,7 @@ def attention_backward(
     tiles, sums = cdiv(seqlen_k, rows), [grad_k, grad_v]
     if splits > 1:
         parts = lse.new_empty(2, batch, splits * kv_heads, seqlen_k, size)
-        sums = [*parts]
+        sums = [*parts.unbind()]
     # A band is at least two waves, or its heaviest programs would end long after the others.
     band = max(in_l2(group * seqlen_q), cdiv(2 * target.cu_count, max(tiles * splits, 1)))
     # The registers hold only one of a wide head's two sums at a time.

@@ -87,6 +87,7 @@ CAUGHT = """try:
     ("code", "traced"),
     [
         ("half = x.contiguous().new_empty((1 + (x.is_cuda and x.size(0) > 39), x.numel())).view(-1)", True),
+        ("half = x.new_empty(1 + (n > 39), n).unbind()[-1]", True),
         ("half = torch.empty(n if n < 40 else 2 * n, dtype=x.dtype, device=x.device)", False),
         ("half = x.new_empty(n if len(x) < 40 else 2 * n)", False),
         (CAUGHT, False),

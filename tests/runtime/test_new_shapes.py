@@ -256,7 +256,7 @@ WALKS = [
     ("attention", attention, "h100", {}),
     ("attention", masked_attention, "h100", {}),
     ("attention", paged_attention, "h100", {}),
-    ("attention_backward", attention_backward, "h100", {"knobs": {"splits": 1}}),
+    ("attention_backward", attention_backward, "h100", {}),
     ("mla_decode", mla_decode, "h100", {}),
     ("scaled_gemm", scaled_linear, "h100", {}),
     ("moe", fused_moe, "h100", {}),

@@ -177,7 +177,8 @@ class _Sized(Tensor):
         return math.prod(self.shape)
 
     def data_ptr(self) -> Any:
-        return Alignment(0 if self.buffer.layout.aligned else self.itemsize)
+        _, layout, offset = self.buffer
+        return Alignment(offset or (0 if layout.aligned else self.itemsize))
 
     def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
         if args or kwargs:
@@ -203,6 +204,18 @@ class _Sized(Tensor):
             self.memory.refuse("a view of another size")
         layout = self.buffer.layout._replace(dims=dims, strides=contiguous_strides(dims))
         return _Sized.of(self.memory, self.buffer._replace(layout=layout))
+
+    def unbind(self, dim: Any = 0) -> tuple[Tensor, ...]:
+        name, whole, offset = self.buffer
+        if offset is None or dim != 0:
+            self.memory.refuse("parts of an argument, or along a later axis")
+        parts = []
+        for place in range(whole.dims[0]):
+            start = offset + place * whole.strides[0] * self.itemsize
+            aligned = start % POINTER_ALIGNMENT == 0
+            layout = whole._replace(dims=whole.dims[1:], strides=whole.strides[1:], aligned=aligned)
+            parts.append(_Sized.of(self.memory, Buffer(name, layout, start)))
+        return tuple(parts)
 
 
 def _dims(sizes: Sequence[Any]) -> tuple[int, ...]:
