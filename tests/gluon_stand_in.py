@@ -34,6 +34,12 @@ class Tile(np.ndarray):
     def permute(self, order):
         return self.transpose(order)
 
+    def slice(self, start, length):
+        return self[start : start + length]
+
+    def split(self):
+        return self[..., 0], self[..., 1]
+
     def load(self, layout):
         return self.copy()
 
@@ -107,7 +113,7 @@ class Program:
             zeros=tiles(lambda shape, dtype, _: np.zeros(shape, dtype)),
             arange=tiles(lambda start, end, _: np.arange(start, end)),
             load=lambda pointer: pointer.elements[np.atleast_1d(pointer.at)].view(Tile),
-            store=lambda pointer, values, mask: np.put(pointer.elements, pointer.at[mask], values[mask]),
+            store=lambda pointer, values, mask=...: np.put(pointer.elements, pointer.at[mask], values[mask]),
             cdiv=lambda a, b: -(-a // b),
             **dict.fromkeys(("to_tensor", "cast", "convert_layout"), lambda value, *_: value),
             static_range=range,
@@ -129,11 +135,11 @@ class Program:
             ),
             "tma": SimpleNamespace(store_wait=partial(self.finish, "stores")),
             "_now": lambda value: value,
-            "_tma_load": self.load,
-            "_tma_store": self.store,
+            "tma_load": self.load,
+            "tma_store": self.store,
             "warpgroup_mma": self.multiply,
             "warpgroup_mma_wait": self.wait_for_products,
-            **dict.fromkeys(("fence_async_shared", "_sync_warp_group", "_compute_now"), ignore),
+            **dict.fromkeys(("fence_async_shared", "sync_warp_group"), ignore),
         }
         self.modules = {}
 
@@ -180,7 +186,7 @@ class Program:
 
     def wait_for_products(self, left, deps):
         self.finish("products", left)
-        values = tuple(each.value for each in deps)
+        values = tuple(getattr(each, "value", each) for each in deps)  # one that still runs has none
         return values if len(values) > 1 else values[0]
 
     def finish(self, kind, left):

@@ -8,6 +8,7 @@ from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import kernelpick as kp
+from kernelpick.packs.rings import descriptor
 
 from . import hopper
 from .kernels import scaled_product, scaled_sum
@@ -139,9 +140,12 @@ def scaled_gemm(
         stride * (scales != "tensor") for each in (x_scale, weight_scale) for stride in each.stride()
     ]
     if persistent:
+        blocks_of = [(x, [64, 128]), (weight, [block_n, 128]), (out, [64, block_n])]
+        left, right, result = (
+            descriptor(each, each.shape, each.stride(), block) for each, block in blocks_of
+        )
         hopper.scaled_persistent[(min(tiles, target.cu_count),)](
-            hopper.descriptor(x, 64, 128), hopper.descriptor(weight, block_n, 128), x_scale, weight_scale,
-            bias, hopper.descriptor(out, 64, block_n), m, n, steps, tiles, *scale_strides, bias_stride,
+            left, right, x_scale, weight_scale, bias, result, m, n, steps, tiles, *scale_strides, bias_stride,
             block_m, block_n, blocks, options["num_stages"], num_warps=4,
         )  # fmt: skip
         return

@@ -5,60 +5,46 @@ half of a tile's rows. The groups never wait for each other, so one has the matr
 its last step to its total. In Triton, all of a program's warps would do each of these at the same time.
 """
 
-from typing import Any
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from .kernels import SCALE_STRIDES, STEP, corner
+from kernelpick.packs.gemm.tma.kernels import _corner as corner
+from kernelpick.packs.rings import (
+    ROWS,
+    after,
+    fill_next,
+    first_to_fill,
+    first_to_read,
+    make_ring,
+    matrices,
+    release,
+    sync_warp_group,
+    tma_store,
+    wait_full,
+)
 
-PIECE = gl.constexpr(64)  # the rows of one matrix instruction, and of a block of `x` or `out`
-
-# Triton renamed these after 3.6.
-_sync_warp_group = getattr(gl, "barrier", None) or gl.thread_barrier
-_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-
-
-def descriptor(tensor: Any, *block: int) -> TensorDescriptor:
-    """A block's rows are at least 128 bytes long, which allows the widest swizzle."""
-    return TensorDescriptor.from_tensor(
-        tensor, [*block], gl.NVMMASharedLayout(128, 8 * tensor.itemsize, rank=2)
-    )
+from .kernels import SCALE_STRIDES, STEP
 
 
 @gluon.jit
-def _load(x: tma.tensor_descriptor, w: tma.tensor_descriptor, ring: gl.tuple, sizes: gl.tuple) -> None:
-    x_blocks, w_blocks, full, empty = ring
+def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple) -> None:
+    """A slot has a block of the weight, and then x in pieces of one matrix instruction's rows."""
     m, n, steps, tiles = sizes
-    STAGES: gl.constexpr = w_blocks.shape[0]
-    PIECES: gl.constexpr = x_blocks.shape[0] // STAGES
-    BLOCK_N: gl.constexpr = w_blocks.shape[1]
-    stage, phase = 0, 1  # a new barrier counts as having finished phase 1
+    PIECES: gl.constexpr = len(sources) - 1
+    at = first_to_fill()
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        row, column = corner(tile, m, n, PIECES * PIECE, BLOCK_N)
+        row, column = corner(tile, m, n, PIECES * ROWS, sources[0].block_shape[0])
         for step in range(steps):
-            mbarrier.wait(empty.index(stage), phase)
-            mbarrier.expect(full.index(stage), (PIECES * PIECE + BLOCK_N) * STEP)
-            _tma_load(w, [column, step * STEP], full.index(stage), w_blocks.index(stage))
+            corners: gl.tuple = ((column, step * STEP),)
             for piece in gl.static_range(PIECES):
-                block = x_blocks.index(stage * PIECES + piece)
-                _tma_load(x, [row + piece * PIECE, step * STEP], full.index(stage), block)
-            stage, phase = _next(stage, phase, STAGES)
-
-
-@gluon.jit
-def _next(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    wraps = stage == STAGES - 1
-    return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
+                corners += ((row + piece * ROWS, step * STEP),)
+            at = fill_next(ring, at, sources, corners)
 
 
 @gluon.jit
@@ -80,22 +66,20 @@ def _multiply(
     GROUP: gl.constexpr,
 ) -> None:
     """A group has one piece of the tile, `upper`, or also a second."""
-    x_blocks, w_blocks, full, empty = ring
     m, n, steps, tiles = sizes
     x_scale, x_scale_stride, x_scale_step, w_scale, w_scale_stride, w_scale_step = scales
-    STAGES: gl.constexpr = w_blocks.shape[0]
-    PIECES: gl.constexpr = x_blocks.shape[0] // STAGES
+    PIECES: gl.constexpr = len(ring[0]) - 1
     OWN: gl.constexpr = PIECES // 2
-    BLOCK_N: gl.constexpr = w_blocks.shape[1]
+    BLOCK_N: gl.constexpr = ring[0][0].shape[1]
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N, 32])
-    zeros = gl.zeros((PIECE, BLOCK_N), gl.float32, LAYOUT)
-    stage, phase = 0, 0
+    zeros = gl.zeros((ROWS, BLOCK_N), gl.float32, LAYOUT)
+    at = first_to_read()
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        row, column = corner(tile, m, n, PIECES * PIECE, BLOCK_N)
-        row += GROUP * OWN * PIECE
-        rows = row + gl.arange(0, PIECE, gl.SliceLayout(1, LAYOUT))
+        row, column = corner(tile, m, n, PIECES * ROWS, BLOCK_N)
+        row += GROUP * OWN * ROWS
+        rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
         upper_at = x_scale + gl.minimum(rows, m - 1) * x_scale_stride
-        lower_at = x_scale + gl.minimum(rows + PIECE, m - 1) * x_scale_stride
+        lower_at = x_scale + gl.minimum(rows + ROWS, m - 1) * x_scale_stride
         upper_next, lower_next = gl.load(upper_at), gl.load(lower_at)
         columns = gl.minimum(column + gl.arange(0, BLOCK_N, gl.BlockedLayout([1], [32], [4], [0])), n - 1)
         w_at = w_scale + (column // STEP if BLOCKS else columns) * w_scale_stride
@@ -104,9 +88,10 @@ def _multiply(
             offsets = gl.load(bias + columns * bias_stride)
         upper, lower = zeros, zeros
         for step in range(steps):
-            mbarrier.wait(full.index(stage), phase)
-            first, right = stage * PIECES + GROUP * OWN, w_blocks.index(stage).permute((1, 0))
-            product = warpgroup_mma(x_blocks.index(first), right, zeros, use_acc=False, is_async=True)
+            wait_full(ring, at)
+            blocks = matrices(ring, at)
+            right = blocks[0].permute((1, 0))
+            product = warpgroup_mma(blocks[1 + GROUP * OWN], right, zeros, use_acc=False, is_async=True)
             upper_scale, lower_scale = 1.0, 1.0
             if BLOCKS:
                 upper_scale, lower_scale = (upper_next * w_next)[:, None], (lower_next * w_next)[:, None]
@@ -117,15 +102,15 @@ def _multiply(
             product = warpgroup_mma_wait(0, deps=[product])
             if OWN == 2:
                 upper = _now(upper + product * upper_scale)
-                mbarrier.wait(full.index(stage), phase)  # over at once, but ptxas moves no sum across it
-                product = warpgroup_mma(x_blocks.index(first + 1), right, zeros, use_acc=False)
-            _sync_warp_group()  # one thread arrives for all four warps
-            mbarrier.arrive(empty.index(stage))
+                wait_full(ring, at)  # over at once, but ptxas moves no sum across it
+                product = warpgroup_mma(blocks[2 + GROUP * OWN], right, zeros, use_acc=False)
+            sync_warp_group()
+            release(ring, at)
             if OWN == 2:
                 lower += product * lower_scale
             else:
                 upper += product * upper_scale
-            stage, phase = _next(stage, phase, STAGES)
+            at = after(ring, at)
         if not BLOCKS:
             along = gl.convert_layout(w_next, gl.SliceLayout(0, LAYOUT))[None, :]
             upper, lower = upper * upper_next[:, None] * along, lower * lower_next[:, None] * along
@@ -134,11 +119,11 @@ def _multiply(
             upper, lower = upper + along, lower + along
         for piece in gl.static_range(OWN):
             tma.store_wait(0)
-            _sync_warp_group()
+            sync_warp_group()
             staging.store((lower if piece else upper).to(out.dtype))
             fence_async_shared()
-            _sync_warp_group()
-            _tma_store(out, [row + piece * PIECE, column], staging)
+            sync_warp_group()
+            tma_store(out, [row + piece * ROWS, column], staging)
     tma.store_wait(0)
 
 
@@ -164,22 +149,15 @@ def scaled_persistent(
     BLOCKS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    x_blocks = gl.allocate_shared_memory(x.dtype, [STAGES * BLOCK_M // PIECE, PIECE, STEP], x.layout)
-    w_blocks = gl.allocate_shared_memory(w.dtype, [STAGES, BLOCK_N, STEP], w.layout)
-    staging = gl.allocate_shared_memory(out.dtype, [2, PIECE, BLOCK_N], out.layout)
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), 1)
-        mbarrier.init(empty.index(stage), 2)  # one for each group
-    fence_async_shared()
-    ring, sizes = (x_blocks, w_blocks, full, empty), (m, n, steps, tiles)
+    sources = (w, x, x) if BLOCK_M == 2 * ROWS else (w, x, x, x, x)
+    ring, sizes = make_ring(sources, STAGES, 2), (m, n, steps, tiles)
+    staging = gl.allocate_shared_memory(out.dtype, [2, ROWS, BLOCK_N], out.layout)
     scales = x_scale, x_scale_stride, x_scale_step, w_scale, w_scale_stride, w_scale_step
     gl.warp_specialize(
         [
             (_multiply, (out, staging.index(0), ring, sizes, scales, bias, bias_stride, BLOCKS, 0)),
             (_multiply, (out, staging.index(1), ring, sizes, scales, bias, bias_stride, BLOCKS, 1)),
-            (_load, (x, w, ring, sizes)),
+            (_load, (sources, ring, sizes)),
         ],
         [4, 1],
         [240, 24],

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from kernelpick.packs.gemm.tma.kernels import _corner as corner
+
 STEP = tl.constexpr(128)
-# Tiles are taken in bands of this many rows, so that a wave of large ones covers about a square.
-BAND_ROWS = tl.constexpr(2048)
 SCALE_STRIDES = ("x_scale_stride", "x_scale_step", "w_scale_stride", "w_scale_step")
 
 
@@ -18,19 +18,6 @@ SCALE_STRIDES = ("x_scale_stride", "x_scale_step", "w_scale_stride", "w_scale_st
 def _overlaps(early: bool) -> bool:
     """The interpreter has no inline assembly, and never overlaps two launches."""
     return early and not triton.knobs.runtime.interpret
-
-
-@triton.jit
-def corner(
-    tile: tl.tensor, m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's first row and column."""
-    BAND: tl.constexpr = BAND_ROWS // BLOCK_M
-    tiles_in_band = BAND * tl.cdiv(n, BLOCK_N)
-    top = tile // tiles_in_band * BAND
-    place = tile % tiles_in_band
-    height = tl.minimum(tl.cdiv(m, BLOCK_M) - top, BAND)
-    return (top + place % height) * BLOCK_M, place // height * BLOCK_N
 
 
 @triton.jit

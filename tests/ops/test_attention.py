@@ -311,6 +311,7 @@ def test_a_step_of_decoding_reads_only_the_used_part_of_a_static_cache(engine, d
         ("3d", {"mask_queries": 20, "sinks": True}),
         ("prefill", {"mask_dtype": "fp16", "mask_heads": 2, "seqlen_k": 24}),
         ("prefill_tma", {"mask": False, "sinks": True}),
+        ("prefill_hopper", {"mask": False, "sinks": True, "batch": 2, "seqlen_q": 150}),
     ],
 )
 def test_the_log_sum_exp_under_the_host_modules_masks(engine, device, hopper, pack, extra):
