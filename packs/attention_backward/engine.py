@@ -9,7 +9,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import kernelpick as kp
 from kernelpick.packs.attention.masks import survey
+from kernelpick.packs.rings import descriptor
 
+from . import hopper
 from .kernels import add_splits, for_keys, for_queries
 
 Tile = tuple[int, int, int, int]  # the rows that a program holds, those of a step, warps and stages
@@ -25,6 +27,8 @@ def variants(
 
 
 VARIANTS = [
+    *variants("gluon", (32, 64), [(128, 128, 8, 4)], [(128, 64, 8, 6), (128, 128, 8, 4)]),
+    *variants("gluon", (64, 128), [(128, 64, 8, 3)], [(128, 64, 8, 3)]),
     *variants(
         "hopper", (0, 64),
         [(64, 64, 4, 3), (128, 64, 8, 3), (128, 128, 8, 3)],
@@ -48,6 +52,14 @@ KEY_TILES = "batch * kv_heads * ceil_div(seqlen_k, k_rows)"
 BROADCASTS = " and ".join(
     f"(value_or_default(mask_{axis}, 1) == 1 or mask_{axis} == {whole})"
     for axis, whole in [("batch", "batch"), ("heads", "heads"), ("queries", "seqlen_q")]
+)
+SUIT_TMA = " and ".join(
+    f"{it}.aligned and {it}.strides[3] == 1 and "
+    + " and ".join(
+        f"({it}.dims[{axis}] == 1 or {it}.strides[{axis}] > 0 and {it}.strides[{axis}] % 8 == 0)"
+        for axis in range(3)
+    )
+    for it in ("q", "k", "v", "out", "grad", "grad_q", "grad_k")
 )
 
 
@@ -101,8 +113,15 @@ QUERIES, KEYS = "dtype[batch, heads, seqlen_q, head_size]", "dtype[batch, kv_hea
     grid_variants=VARIANTS,
     constraints={
         "each family of GPUs has its own tiles": (
-            "family == (('hopper' if device.arch == 'sm_90' else 'nvidia') if device.vendor == 'nvidia'"
-            " else 'cdna' if device.warp_size == 64 else 'rdna')"
+            "family in ['hopper', 'gluon'] if device.arch == 'sm_90' else family =="
+            " ('nvidia' if device.vendor == 'nvidia' else 'cdna' if device.warp_size == 64 else 'rdna')"
+        ),
+        "Gluon's manual barriers are checked only with Triton 3.6": (
+            "family != 'gluon' or (compiler.triton[0] == 3 and compiler.triton[1] == 6)"
+        ),
+        "Gluon takes no mask, and tensors that suit TMA": (
+            "family != 'gluon' or "
+            f"(not mask and min(batch, seqlen_q, seqlen_k) > 0 and head_size % 8 == 0 and {SUIT_TMA})"
         ),
         "the tiles are for this head size": "above_head < head_size and head_size <= max_head",
         "every key head has as many query heads": "heads % kv_heads == 0",
@@ -118,7 +137,7 @@ QUERIES, KEYS = "dtype[batch, heads, seqlen_q, head_size]", "dtype[batch, kv_hea
         ),
     },
     batch=["batch", "seqlen_q", "seqlen_k", "mask_batch", "mask_queries"],
-    changes_sum_order=["splits", "q_rows", "q_step", "k_rows", "k_step"],
+    changes_sum_order=["family", "splits", "q_rows", "q_step", "k_rows", "k_step"],
     work=[
         work("q", "batch * heads * ceil_div(seqlen_q, q_rows)", "seqlen_k", 3, 1),
         work("k", f"{KEY_TILES} * splits", "seqlen_q", 4, 2),
@@ -151,23 +170,34 @@ def attention_backward(
     padded = cdiv(max(seqlen_q, 1), whole) * whole
     keys_read = min(seqlen_k, seqlen_q) if causal else seqlen_k  # a cache may hold NaN after them
     terms = lse.new_empty(batch * heads * 3 * padded)
-    shared = {
-        "padded": padded,
+    sizes = {
         "batch": batch, "heads": heads, "group": group, "seqlen_q": seqlen_q, "seqlen_k": seqlen_k,
         "causal": int(causal), "window": min(window or 2**30, 2**30),
-        "scale": size**-0.5 if scale is None else scale, "TMA": tma,
-    } | form | _surveyed(mask, causal)  # fmt: skip
+        "scale": size**-0.5 if scale is None else scale,
+    }  # fmt: skip
+    tiles, sums = cdiv(seqlen_k, config["k_rows"]), [grad_k, grad_v]
+    if splits > 1:
+        # Gluon's results leave through the buffers of their 16-bit inputs.
+        parts = (grad_k if family == "gluon" else lse).new_empty(2, batch, splits * kv_heads, seqlen_k, size)
+        sums = [*parts.unbind()]
 
     def held(*tensors: Tensor) -> list[Any]:
         return [each for own in tensors for each in (own, *(stride // unit for stride in _strides(own)))]
 
+    def blocks(rows: int, length: int, *tensors: Tensor, make: Any = descriptor) -> list[Any]:
+        """Descriptors of the tensors' first `length` rows."""
+        block = [1, 1, rows, form["BLOCK_D"]]
+        return [
+            make(each, [*each.shape[:2], length, size], [*(step or 8 for step in _strides(each)), 1], block)
+            for each in tensors
+        ]
+
     def stepped(rows: int, length: int, *tensors: Tensor) -> list[Any]:
-        shape, block = [*tensors[0].shape[:2], length, size], [1, 1, rows, form["BLOCK_D"]]
-        found: list[Any] = []
-        for each in tensors:
-            strides = [*(stride or 8 for stride in _strides(each)), 1]
-            found += [TensorDescriptor(each, shape, strides, block), 0, 0, 0] if tma else held(each)
-        return found
+        if not tma:
+            return held(*tensors)
+        return [
+            each for own in blocks(rows, length, *tensors, make=TensorDescriptor) for each in (own, 0, 0, 0)
+        ]
 
     def tile(side: str) -> dict[str, int]:
         names = {"ROWS": "rows", "STEP": "step", "num_warps": "warps", "num_stages": "stages"}
@@ -177,26 +207,35 @@ def attention_backward(
         """How many heads' steps through two tensors of so many rows fill a third of L2."""
         return max(int(target.l2_size) // (12 * max(rows, 1) * size), 1)
 
-    rows, step = config["q_rows"], config["q_step"]
-    for_queries[(batch * heads * padded // rows,)](
-        *held(q), *stepped(step, keys_read, k, v), *held(grad, out, grad_q),
-        lse, terms, band=min(group * in_l2(seqlen_k), batch * heads), **tile("q"), **shared,
-    )  # fmt: skip
-
-    rows, step = config["k_rows"], config["k_step"]
-    tiles, sums = cdiv(seqlen_k, rows), [grad_k, grad_v]
-    if splits > 1:
-        parts = lse.new_empty(2, batch, splits * kv_heads, seqlen_k, size)
-        sums = [*parts.unbind()]
-    # A band is at least two waves, or its heaviest programs would end long after the others.
-    band = max(in_l2(group * seqlen_q), cdiv(2 * target.cu_count, max(tiles * splits, 1)))
-    # The registers hold only one of a wide head's two sums at a time.
-    for results in [sums] if size <= 128 else [(sums[0], None), (None, sums[1])]:
-        for_keys[(batch * kv_heads * tiles * splits,)](
-            *stepped(step, seqlen_q, q), *held(k, v), *stepped(step, seqlen_q, grad),
-            *results, *held(sums[0])[1:], terms, keys_read=keys_read, splits=splits,
-            band=min(band, batch * kv_heads), **tile("k"), **shared,
+    q_step, k_step = config["q_step"], config["k_step"]
+    q_programs, k_programs = batch * heads * padded // config["q_rows"], batch * kv_heads * tiles * splits
+    if family == "gluon":
+        hopper.for_queries[(min(q_programs, target.cu_count),)](
+            *blocks(64, seqlen_q, q, grad, grad_q), *blocks(q_step, keys_read, k, v),
+            *blocks(q_step, seqlen_q, out), lse, terms, padded, **sizes,
+            STAGES=config["q_stages"], num_warps=4,
         )  # fmt: skip
+        planes = [batch, heads, 3, padded], [heads * 3 * padded, 3 * padded, padded, 1]
+        hopper.for_keys[(min(k_programs, target.cu_count),)](
+            *blocks(64, keys_read, k, v), *blocks(64, seqlen_k, *sums), *blocks(k_step, seqlen_q, q, grad),
+            descriptor(terms, *planes, [1, 1, 1, k_step]), splits, **sizes,
+            STAGES=config["k_stages"], num_warps=4,
+        )  # fmt: skip
+    else:
+        shared = sizes | form | {"padded": padded, "TMA": tma} | _surveyed(mask, causal)
+        for_queries[(q_programs,)](
+            *held(q), *stepped(q_step, keys_read, k, v), *held(grad, out, grad_q),
+            lse, terms, band=min(group * in_l2(seqlen_k), batch * heads), **tile("q"), **shared,
+        )  # fmt: skip
+        # A band is at least two waves, or its heaviest programs would end long after the others.
+        band = max(in_l2(group * seqlen_q), cdiv(2 * target.cu_count, max(tiles * splits, 1)))
+        # The registers hold only one of a wide head's two sums at a time.
+        for results in [sums] if size <= 128 else [(sums[0], None), (None, sums[1])]:
+            for_keys[(k_programs,)](
+                *stepped(k_step, seqlen_q, q), *held(k, v), *stepped(k_step, seqlen_q, grad),
+                *results, *held(sums[0])[1:], terms, keys_read=keys_read, splits=splits,
+                band=min(band, batch * kv_heads), **tile("k"), **shared,
+            )  # fmt: skip
     if splits > 1:
         add_splits[(batch * kv_heads * cdiv(seqlen_k, 16), 2)](
             parts, grad_k, *held(grad_v), splits, kv_heads, seqlen_k, ROWS=16, **form

@@ -1,9 +1,12 @@
 """These run on the GPU where there is one, and otherwise in Triton's interpreter."""
 
 import math
+from dataclasses import replace
 
+import gluon_stand_in
 import pytest
 import torch
+import triton
 from attention_inputs import masks, normal
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -146,17 +149,46 @@ def test_a_training_step_is_counted_and_takes_meta_tensors():
     assert counter.get_total_flops() == 14 * q.numel() * 7
 
 
-@torch.inference_mode()  # as in a sweep
-def test_the_host_modules_inputs_and_reference(engine, device):
-    sizes = {"batch": 1, "heads": 2, "kv_heads": 1, "seqlen_q": 24, "seqlen_k": 24, "head_size": 16}
-    values = sizes | {"dtype": "fp16", "mask": True, "mask_queries": 24}
+@torch.inference_mode()
+def check_as_a_sweep(engine, device, values, knobs=None, **target):
     problem, owner, here = engine._spec.signature.problem(values), Host(engine._spec), device_of(device)
     tensors = owner.tensors(problem, 0, device)
     expected = Expected.from_reference(owner, problem, tensors)
-    load_program(engine._spec, lower(engine._spec, engine.pick(**values), problem, here.target), here)(
-        **tensors
-    )
+    for name in expected.values:
+        tensors[name].fill_(math.nan)
+    program = lower(engine._spec, engine.pick(**values, knobs=knobs), problem, replace(here.target, **target))
+    load_program(engine._spec, program, here)(**tensors)
     assert expected.fault(tensors) == ""
+
+
+def test_the_host_modules_inputs_and_reference(engine, device):
+    sizes = {"batch": 1, "heads": 2, "kv_heads": 1, "seqlen_q": 24, "seqlen_k": 24, "head_size": 16}
+    check_as_a_sweep(engine, device, sizes | {"dtype": "fp16", "mask": True, "mask_queries": 24})
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="the Gluon kernels need Triton 3.6")
+@pytest.mark.parametrize(
+    ("head_size", "k_step", "splits", "extra"),
+    [
+        (128, 64, 1, {"causal": True}),
+        (72, 64, 4, {"causal": True, "window": 70}),
+        (64, 128, 2, {"seqlen_k": 77, "scale": -0.1}),
+        (64, 128, 1, {"causal": True, "seqlen_q": 130}),  # no query sees the last keys
+        (40, 64, 2, {"causal": True, "window": 20, "seqlen_k": 100}),  # later queries see nothing
+        (96, 64, 1, {"seqlen_q": 1, "seqlen_k": 1, "heads": 2}),
+    ],
+)
+def test_warp_specialised_programs_go_round_their_rings(
+    engine, device, monkeypatch, head_size, k_step, splits, extra
+):
+    """Two programs share all the tiles."""
+    if device_of(device).target.arch != "sm_90":
+        pytest.skip("needs sm_90")
+    if device_of(device).interpreted:
+        gluon_stand_in.install(monkeypatch)
+    sizes = {"batch": 2, "heads": 4, "kv_heads": 2, "seqlen_q": 260, "seqlen_k": 300, "head_size": head_size}
+    knobs = {"family": "gluon", "k_step": k_step, "splits": splits}
+    check_as_a_sweep(engine, device, sizes | {"dtype": "fp16"} | extra, knobs, cu_count=2)
 
 
 LONG = {"batch": 8, "heads": 32, "kv_heads": 32, "seqlen_q": 2048, "seqlen_k": 2048, "dtype": "bf16"}

@@ -3,6 +3,7 @@
 import itertools
 import re
 import subprocess
+from collections import defaultdict
 
 import pytest
 import triton
@@ -79,6 +80,45 @@ def test_a_softmax_runs_while_the_last_steps_values_are_summed(compiled):
     # Two warp groups each have a loop of steps, and then the next tile's first. A thread has 32 weights.
     between = re.findall(r"gsb0, 0x2(.*?)gsb0, 0x0", code, re.DOTALL)
     assert [each.count("MUFU.EX2") >= 32 for each in between[::2]] == [True] * 2
+
+
+def operands_held_in_loops(code):
+    """For each register that a loop's matrix instructions read from before it, whether the loop writes it."""
+    lines = [re.sub(r"/\*.*?\*/|@!?U?P\d", "", line).strip() for line in code.splitlines()]
+    labels = {line[:-1]: at for at, line in enumerate(lines) if line.endswith(":")}
+    jumps = ((re.match(r"BRA .*\((\S+)\)", line), at) for at, line in enumerate(lines))
+    loops = sorted((range(labels[jump[1]], at) for jump, at in jumps if jump), key=len)
+    writes = defaultdict(list)
+    for at, line in enumerate(lines):
+        if (found := re.match(r"(\S+) R(\d+)", line)) and not line.startswith(("ST", "BAR")):
+            for register in range(int(found[2]), int(found[2]) + (4 if found[1].endswith(".4") else 1)):
+                writes[register].append(at)
+    for at, line in enumerate(lines):
+        if found := re.match(r"HGMMA\S+ R\d+, R(\d+),", line):
+            loop, own = next(each for each in loops if at in each), writes[int(found[1])]
+            source = max(each for each in own if each < at)
+            if source not in loop and lines[source].startswith("LDSM"):
+                yield any(each in loop for each in own)
+
+
+@pytest.mark.parametrize(
+    ("engine", "values", "knobs"),
+    [
+        ("attention", {"head_size": 64, "lse": True}, {"block_m": 128, "block_n": 64, "ping_pong": True}),
+        ("attention_backward", {"head_size": 64}, {"splits": 1}),
+        ("attention_backward", {"head_size": 128}, {"splits": 1}),
+    ],
+)
+@pytest.mark.skipif(
+    not triton.__version__.startswith("3.6."), reason="these run unasked only with Triton 3.6"
+)
+def test_ptxas_keeps_the_queries_that_a_loop_holds_in_registers(compiled, engine, values, knobs):
+    """It has reused them for a later product of the same shape."""
+    sizes = {"batch": 1, "heads": 8, "kv_heads": 8, "seqlen_q": 999, "seqlen_k": 999}
+    gluon = {"pack": "attention_prefill_hopper"} if engine == "attention" else {"family": "gluon"}
+    binary, code = next(compiled(engine, sizes | values, knobs | gluon))
+    assert not binary.spills
+    assert set(operands_held_in_loops(code)) == {False}
 
 
 @pytest.mark.parametrize(
