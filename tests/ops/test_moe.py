@@ -158,8 +158,8 @@ def test_bad_input_is_named(device, name, change, message):
 @pytest.mark.parametrize(
     ("target", "words"), [("gfx942", "only torch.float8_e4m3fnuz"), ("sm_80", "no FP8"), ("gfx90a", "no FP8")]
 )
-def test_a_gpu_that_lacks_the_weights_dtype(engine, monkeypatch, target, words):
-    tensors, gpu = inputs(torch.device("cpu"), **FP8), SimpleNamespace(target=find_target(target))
+def test_a_gpu_that_lacks_the_weights_dtype(engine, device, monkeypatch, target, words):
+    tensors, gpu = inputs(device, **FP8), SimpleNamespace(target=find_target(target))
     monkeypatch.setattr("kernelpick.ops._fp8.device_of", lambda _: gpu)
     with pytest.raises(kp.InputError, match=f"gate_up is torch.float8_e4m3fn, but {target} .*{words}"):
         kp.ops.fused_moe(**tensors)
