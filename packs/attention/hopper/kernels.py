@@ -62,7 +62,7 @@ def keys_seen(top: gl.tensor, sizes: gl.tuple, BLOCK_M: gl.constexpr, BLOCK_N: g
 
 @gluon.jit
 def _corners(parts: gl.tuple, sequence: gl.tensor, head: gl.tensor, row: gl.tensor) -> gl.tuple:
-    return (sequence, head, row, 0), (sequence, head, row, parts[0].block_shape[3])
+    return (sequence, head, row, 0), (sequence, head, row, gl.to_tensor(parts[0].block_shape[3]))
 
 
 @gluon.jit
