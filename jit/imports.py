@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from functools import lru_cache
 from importlib.util import find_spec
 from itertools import product
@@ -69,10 +70,39 @@ def imports_in(tree: ast.AST) -> Iterator[Import]:
                 yield found
 
 
-def normalised(file: Path) -> bytes:
-    """The file's text without comments or formatting."""
+def normalised(file: Path, *, portable: bool = True) -> bytes:
+    """The file's text without comments or formatting. If `portable`, it is the same on every Python."""
     tree = _read(file).tree
+    if tree and portable and any(map(_nests_quotes, ast.walk(tree))):
+        tree = _NestedQuotes().visit(deepcopy(tree))
     return ast.unparse(tree).encode() if tree else b"unreadable"
+
+
+def _nests_quotes(node: ast.AST) -> bool:
+    return isinstance(node, ast.FormattedValue) and any(
+        isinstance(each, ast.JoinedStr) or isinstance(getattr(each, "value", None), str | bytes)
+        for each in ast.walk(node.value)
+    )
+
+
+class _NestedQuotes(ast.NodeTransformer):
+    """Python 3.12 unparses a string within an f-string differently, so such an f-string becomes a call."""
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
+        if not any(map(_nests_quotes, ast.walk(node))):
+            return node
+        parts: list[ast.expr] = []
+        for each in node.values:
+            if isinstance(each, ast.FormattedValue):
+                spec = each.format_spec or ast.Constant(None)
+                parts.append(
+                    ast.Tuple(
+                        [self.visit(each.value), ast.Constant(each.conversion), self.visit(spec)], ast.Load()
+                    )
+                )
+            else:
+                parts.append(each)
+        return ast.Call(ast.Name("<f-string>", ast.Load()), parts, [])
 
 
 def reached_files(folder: Path, entries: Iterable[tuple[Path, str]]) -> dict[Path, Path]:

@@ -11,6 +11,7 @@ import kernelpick as kp
 from kernelpick.decorated.space import Space
 from kernelpick.jit.backend import lower
 from kernelpick.jit.fingerprint import fingerprint
+from kernelpick.jit.imports import normalised
 from kernelpick.jit.triton_backend.user_kernels import name_of
 from kernelpick.runtime import rejections
 from kernelpick.runtime.models import installed_path, origin_of, source_digests, staleness
@@ -128,6 +129,13 @@ def test_a_model_is_stale_after_an_edit_to_what_the_kernels_reach_and_no_other(w
     assert "source has changed" in staleness(spec, model)
     assert not {*source_digests(spec)} & {*digests}
     assert not {"outside", "deep"} & {*sys.modules}
+
+
+def test_a_string_within_an_f_string_has_one_digest_on_every_python(tmp_path):
+    (file := tmp_path / "rules.py").write_text(
+        """RULES = f"{SIZE.format('up')!r:>9} > 1", f"{SIZE} > 1"  # both"""
+    )
+    assert normalised(file) == b"RULES = (<f-string>((SIZE.format('up'), 114, f'>9'), ' > 1'), f'{SIZE} > 1')"
 
 
 def test_what_release_0_1_measured_beside_an_unrelated_file_still_holds(tmp_path):

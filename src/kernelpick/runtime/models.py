@@ -203,7 +203,8 @@ def _kernel_digests(engine: EngineSpec) -> Iterator[dict[str, str]]:
 def _kernel_texts(engine: EngineSpec) -> Iterator[_Texts]:
     """The dispatches, and the files that the kernels reach.
 
-    Release 0.1 took every Python file in the folder. Those follow, if they cover the kernels.
+    Release 0.1 took every Python file in the folder, as this Python unparses it. Those follow, if they cover
+    the kernels.
     """
     root = engine.folder
     sources = (each for template in engine.templates for each in template.sources.values())
@@ -213,14 +214,14 @@ def _kernel_texts(engine: EngineSpec) -> Iterator[_Texts]:
     dispatches = {file: file for file in root.rglob("*.udd.json")}
     yield _texts(root, reached | dispatches)
     every = {file: file for file in root.rglob("*.py") if file != engine.host}
-    if reached.keys() < every.keys():
-        yield _texts(root, every | dispatches)
+    if reached.keys() <= every.keys():
+        yield _texts(root, every | dispatches, portable=False)
 
 
-def _texts(root: Path, owners: Mapping[Path, Path]) -> _Texts:
+def _texts(root: Path, owners: Mapping[Path, Path], *, portable: bool = True) -> _Texts:
     """Each file counts for the pack folder of its owner."""
     packs = {root, *(file.parent for file in root.rglob("*.kdp.json"))}
-    texts = {file: _normalised(file) for file in owners}
+    texts = {file: _normalised(file, portable) for file in owners}
     return [
         (next((each for each in owners[file].parents if each in packs), root), texts[file])
         for file in sorted(owners, key=lambda file: (owners[file], owners[file] != file, texts[file]))
@@ -236,11 +237,11 @@ def _digests(root: Path, texts: _Texts) -> dict[str, str]:
     return {key: digest.hexdigest()[:16] for key, digest in digests.items()}
 
 
-def _normalised(file: Path) -> bytes:
+def _normalised(file: Path, portable: bool) -> bytes:
     from kernelpick.jit.imports import normalised
 
     if file.suffix != ".json":
-        return normalised(file)
+        return normalised(file, portable=portable)
     try:
         return json.dumps(read_json(file), sort_keys=True).encode()
     except (ValueError, OSError):
