@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import gluon_stand_in
 import pytest
 import torch
 from torch.nn import functional
@@ -209,3 +210,27 @@ def test_sizes_that_tma_cannot_address_are_refused(pack, sizes, rule):
 def test_batch_invariance_never_holds_a_kernel_that_some_layout_rules_out(pack):
     with pytest.raises(kp.NoVariantError, match="for every batch size"):
         GEMM.pick(m=8, n=64, k=64, dtype="bf16", target="h100", knobs={"pack": pack}, batch_invariant=True)
+
+
+@pytest.mark.parametrize(
+    ("block_m", "block_n", "swap", "at_once", "k", "transposed"),
+    [
+        (128, 256, False, 1, 392, ""),
+        (128, 320, False, 1, 8, "w"),
+        (192, 256, True, 1, 200, "xw"),
+        (128, 192, False, 2, 392, "x"),
+        (256, 64, True, 2, 72, ""),
+    ],
+)
+def test_warp_specialised_programs_go_round_their_rings(
+    normal, device, monkeypatch, block_m, block_n, swap, at_once, k, transposed
+):
+    """Two programs share all the tiles."""
+    here = device_of(device)
+    if here.interpreted:
+        gluon_stand_in.install(monkeypatch)
+    (x, weight), bias = operands(normal, 584, 712, k, transposed), normal(712)
+    wanted = knobs("gemm_hopper", block_m, block_n) | {"swap": swap, "programs_per_cu": at_once}
+    problem, variant = GEMM._problem((x, weight, bias), {})[0], GEMM.pick(x, weight, bias, knobs=wanted)
+    program = lower(GEMM._spec, variant, problem, replace(here.target, cu_count=2))
+    assert_correct(load_program(GEMM._spec, program, here)(x, weight, bias), x, weight, bias)

@@ -91,7 +91,8 @@ def test_every_launch_of_a_schedule_is_counted_with_its_grid():
     spec, context = kp.engine("gemm")._spec, context_of(H100)
     problem = spec.signature.problem({"m": 64, "n": 1024, "k": 8192, "dtype": "bf16"})
     selector = Resolver(spec, H100).selector()
-    variants = [each for each in selector.native()[::41] if selector.admits(each, problem, PickOptions())]
+    in_triton = PickOptions(knobs={"backend": "triton"})
+    variants = [each for each in selector.native()[::41] if selector.admits(each, problem, in_triton)]
     programs = [[] for _ in variants]
     for rows, counts, sizes in DispatchCounter(spec, context, variants)(problem):
         assert not counts.unread

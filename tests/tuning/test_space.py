@@ -39,7 +39,8 @@ def test_the_favourites_are_the_shortlist_and_the_small_templates_that_it_lacks(
     monkeypatch.setattr("kernelpick.tuning.sweep.space.load_models", lambda *_: {path: model})
     found = [space.find(each) for each in space.favourites()]
     assert [each.row for each in found if each.template.name == "tma"] == known
-    assert {each.template.name for each in found[:4]} == {"tma", "tma_split", "persistent", "padded"}
+    small = {"tma_split", "persistent", "padded", "warp-specialised"}
+    assert {each.template.name for each in found[:5]} == {"tma", *small}
     assert "tiled" not in {each.template.name for each in found}
 
 

@@ -1,0 +1,1 @@
+"""The GEMM in Gluon, for sm_90."""
