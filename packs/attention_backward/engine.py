@@ -123,6 +123,7 @@ QUERIES, KEYS = "dtype[batch, heads, seqlen_q, head_size]", "dtype[batch, kv_hea
             "family != 'gluon' or "
             f"(not mask and min(batch, seqlen_q, seqlen_k) > 0 and head_size % 8 == 0 and {SUIT_TMA})"
         ),
+        "Gluon stores in 16 bits, which is too few for a split's sums": "family != 'gluon' or splits == 1",
         "the tiles are for this head size": "above_head < head_size and head_size <= max_head",
         "every key head has as many query heads": "heads % kv_heads == 0",
         "a window needs causal": "causal or window == 0",
@@ -177,8 +178,7 @@ def attention_backward(
     }  # fmt: skip
     tiles, sums = cdiv(seqlen_k, config["k_rows"]), [grad_k, grad_v]
     if splits > 1:
-        # Gluon's results leave through the buffers of their 16-bit inputs.
-        parts = (grad_k if family == "gluon" else lse).new_empty(2, batch, splits * kv_heads, seqlen_k, size)
+        parts = lse.new_empty(2, batch, splits * kv_heads, seqlen_k, size)
         sums = [*parts.unbind()]
 
     def held(*tensors: Tensor) -> list[Any]:

@@ -168,18 +168,18 @@ def test_the_host_modules_inputs_and_reference(engine, device):
 
 @pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="the Gluon kernels need Triton 3.6")
 @pytest.mark.parametrize(
-    ("head_size", "k_step", "splits", "extra"),
+    ("head_size", "k_step", "extra"),
     [
-        (128, 64, 1, {"causal": True}),
-        (72, 64, 4, {"causal": True, "window": 70}),
-        (64, 128, 2, {"seqlen_k": 77, "scale": -0.1}),
-        (64, 128, 1, {"causal": True, "seqlen_q": 130}),  # no query sees the last keys
-        (40, 64, 2, {"causal": True, "window": 20, "seqlen_k": 100}),  # later queries see nothing
-        (96, 64, 1, {"seqlen_q": 1, "seqlen_k": 1, "heads": 2}),
+        (128, 64, {"causal": True}),
+        (72, 64, {"causal": True, "window": 70}),
+        (64, 128, {"seqlen_k": 77, "scale": -0.1}),
+        (64, 128, {"causal": True, "seqlen_q": 130}),  # no query sees the last keys
+        (40, 64, {"causal": True, "window": 20, "seqlen_k": 100}),  # later queries see nothing
+        (96, 64, {"seqlen_q": 1, "seqlen_k": 1, "heads": 2}),
     ],
 )
 def test_warp_specialised_programs_go_round_their_rings(
-    engine, device, monkeypatch, head_size, k_step, splits, extra
+    engine, device, monkeypatch, head_size, k_step, extra
 ):
     """Two programs share all the tiles."""
     if device_of(device).target.arch != "sm_90":
@@ -187,8 +187,15 @@ def test_warp_specialised_programs_go_round_their_rings(
     if device_of(device).interpreted:
         gluon_stand_in.install(monkeypatch)
     sizes = {"batch": 2, "heads": 4, "kv_heads": 2, "seqlen_q": 260, "seqlen_k": 300, "head_size": head_size}
-    knobs = {"family": "gluon", "k_step": k_step, "splits": splits}
+    knobs = {"family": "gluon", "k_step": k_step}
     check_as_a_sweep(engine, device, sizes | {"dtype": "fp16"} | extra, knobs, cu_count=2)
+
+
+def test_no_split_is_rounded_to_16_bits(engine):
+    """Its error was then over twice that of torch."""
+    sizes = {"batch": 1, "heads": 12, "kv_heads": 1, "seqlen_q": 2479, "seqlen_k": 2479, "head_size": 128}
+    with pytest.raises(kp.NoVariantError):
+        engine.pick(**sizes, dtype="bf16", target="h100", knobs={"family": "gluon", "splits": 2})
 
 
 LONG = {"batch": 8, "heads": 32, "kv_heads": 32, "seqlen_q": 2048, "seqlen_k": 2048, "dtype": "bf16"}
