@@ -40,7 +40,7 @@ from kernelpick.tuning.harness.host import Expected, Host
 from kernelpick.tuning.sweep.folder import RunFolder
 
 LEADERS = 12
-REAL = 80  # of the list's first shapes are layers of real models
+REAL = 79  # of the list's first shapes are layers of real models
 REGIMES = [(1, 16), (17, 128), (129, 1024), (1025, 8192)]
 
 LAYOUTS = Path(__file__).parent / "data" / "gemm_layouts_unseen.csv"
