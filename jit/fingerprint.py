@@ -259,6 +259,8 @@ def _canonical(node: Any) -> str:
     """Text that is the same on every Python, unlike `ast.unparse` and `ast.dump`, so bundles are portable."""
     if isinstance(node, ast.Constant):
         return repr(node.value)
+    if isinstance(node, ast.JoinedStr):  # early releases of 3.12 add empty parts
+        node = ast.JoinedStr([each for each in node.values if getattr(each, "value", None) != ""])
     if isinstance(node, ast.AST):
         parts = [f"{name}={_canonical(part)}" for name, part in ast.iter_fields(node) if part]
         return f"{type(node).__name__}({','.join(parts)})"

@@ -73,9 +73,16 @@ def imports_in(tree: ast.AST) -> Iterator[Import]:
 def normalised(file: Path, *, portable: bool = True) -> bytes:
     """The file's text without comments or formatting. If `portable`, it is the same on every Python."""
     tree = _read(file).tree
-    if tree and portable and any(map(_nests_quotes, ast.walk(tree))):
-        tree = _NestedQuotes().visit(deepcopy(tree))
-    return ast.unparse(tree).encode() if tree else b"unreadable"
+    return _unparsed(tree)[portable] if tree else b"unreadable"
+
+
+@lru_cache(256)
+def _unparsed(tree: ast.AST) -> tuple[bytes, bytes]:
+    """As this Python writes it, and portably."""
+    text = ast.unparse(tree).encode()
+    if re.search(rb"\bf['\"]", text) and any(map(_nests_quotes, ast.walk(tree))):
+        return text, ast.unparse(_NestedQuotes().visit(deepcopy(tree))).encode()
+    return text, text
 
 
 def _nests_quotes(node: ast.AST) -> bool:
@@ -100,7 +107,7 @@ class _NestedQuotes(ast.NodeTransformer):
                         [self.visit(each.value), ast.Constant(each.conversion), self.visit(spec)], ast.Load()
                     )
                 )
-            else:
+            elif getattr(each, "value", None):  # early releases of 3.12 add empty parts
                 parts.append(each)
         return ast.Call(ast.Name("<f-string>", ast.Load()), parts, [])
 

@@ -1,3 +1,4 @@
+import ast
 import importlib
 import json
 import runpy
@@ -10,7 +11,7 @@ import pytest
 import kernelpick as kp
 from kernelpick.decorated.space import Space
 from kernelpick.jit.backend import lower
-from kernelpick.jit.fingerprint import fingerprint
+from kernelpick.jit.fingerprint import _canonical, fingerprint
 from kernelpick.jit.imports import normalised
 from kernelpick.jit.triton_backend.user_kernels import name_of
 from kernelpick.runtime import rejections
@@ -136,6 +137,13 @@ def test_a_string_within_an_f_string_has_one_digest_on_every_python(tmp_path):
         """RULES = f"{SIZE.format('up')!r:>9} > 1", f"{SIZE} > 1"  # both"""
     )
     assert normalised(file) == b"RULES = (<f-string>((SIZE.format('up'), 114, f'>9'), ' > 1'), f'{SIZE} > 1')"
+
+
+def test_the_empty_parts_that_some_pythons_add_to_an_f_string_leave_a_fingerprint_alone():
+    tree = ast.parse('f"{size:{width}}"', mode="eval")
+    before = _canonical(tree)
+    tree.body.values[0].format_spec.values.append(ast.Constant(""))
+    assert _canonical(tree) == before != _canonical(ast.parse('f"{size:{width}d}"', mode="eval"))
 
 
 def test_what_release_0_1_measured_beside_an_unrelated_file_still_holds(tmp_path):
