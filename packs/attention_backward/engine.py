@@ -59,7 +59,7 @@ SUIT_TMA = " and ".join(
         f"({it}.dims[{axis}] == 1 or {it}.strides[{axis}] > 0 and {it}.strides[{axis}] % 8 == 0)"
         for axis in range(3)
     )
-    for it in ("q", "k", "v", "out", "grad", "grad_q", "grad_k")
+    for it in ("q", "k", "v", "out", "grad", "grad_q", "grad_k", "grad_v")
 )
 
 

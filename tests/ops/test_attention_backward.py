@@ -198,6 +198,15 @@ def test_no_split_is_rounded_to_16_bits(engine):
         engine.pick(**sizes, dtype="bf16", target="h100", knobs={"family": "gluon", "splits": 2})
 
 
+@pytest.mark.parametrize("name", ["q", "k", "v", "out", "grad", "grad_q", "grad_k", "grad_v"])
+def test_gluon_is_not_picked_for_a_tensor_that_tma_cannot_address(engine, name):
+    shape, names = (1, 8, 512, 128), ["q", "k", "v", "out", "grad", "grad_q", "grad_k", "grad_v"]
+    tensors = dict.fromkeys(names, normal("cpu", *shape)) | {"lse": torch.empty(*shape[:3], 2)}
+    tensors[name] = normal("cpu", math.prod(shape) + 1)[1:].view(shape)
+    with pytest.raises(kp.NoVariantError, match=r"suit TMA|Triton 3\.6"):
+        engine.pick(**tensors, target="h100", knobs={"family": "gluon"})
+
+
 LONG = {"batch": 8, "heads": 32, "kv_heads": 32, "seqlen_q": 2048, "seqlen_k": 2048, "dtype": "bf16"}
 
 
