@@ -18,6 +18,10 @@ from kernelpick.runtime.compiling import load_program
 from kernelpick.tuning.harness.host import Expected, Host
 from kernelpick.variants.target import find_target
 
+needs_gluon = pytest.mark.skipif(
+    not triton.__version__.startswith("3.6."), reason="the Gluon kernels need Triton 3.6"
+)
+
 
 @pytest.fixture
 def engine():
@@ -166,7 +170,7 @@ def test_the_host_modules_inputs_and_reference(engine, device):
     check_as_a_sweep(engine, device, sizes | {"dtype": "fp16", "mask": True, "mask_queries": 24})
 
 
-@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="the Gluon kernels need Triton 3.6")
+@needs_gluon
 @pytest.mark.parametrize(
     ("head_size", "k_step", "extra"),
     [
@@ -198,12 +202,14 @@ def test_no_split_is_rounded_to_16_bits(engine):
         engine.pick(**sizes, dtype="bf16", target="h100", knobs={"family": "gluon", "splits": 2})
 
 
+@needs_gluon
 @pytest.mark.parametrize("name", ["q", "k", "v", "out", "grad", "grad_q", "grad_k", "grad_v"])
 def test_gluon_is_not_picked_for_a_tensor_that_tma_cannot_address(engine, name):
     shape, names = (1, 8, 512, 128), ["q", "k", "v", "out", "grad", "grad_q", "grad_k", "grad_v"]
     tensors = dict.fromkeys(names, normal("cpu", *shape)) | {"lse": torch.empty(*shape[:3], 2)}
+    assert engine.pick(**tensors, target="h100", knobs={"family": "gluon"})
     tensors[name] = normal("cpu", math.prod(shape) + 1)[1:].view(shape)
-    with pytest.raises(kp.NoVariantError, match=r"suit TMA|Triton 3\.6"):
+    with pytest.raises(kp.NoVariantError, match="suit TMA"):
         engine.pick(**tensors, target="h100", knobs={"family": "gluon"})
 
 
