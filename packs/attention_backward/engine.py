@@ -123,7 +123,6 @@ QUERIES, KEYS = "dtype[batch, heads, seqlen_q, head_size]", "dtype[batch, kv_hea
             "family != 'gluon' or "
             f"(not mask and min(batch, seqlen_q, seqlen_k) > 0 and head_size % 8 == 0 and {SUIT_TMA})"
         ),
-        "Gluon stores in 16 bits, which is too few for a split's sums": "family != 'gluon' or splits == 1",
         "the tiles are for this head size": "above_head < head_size and head_size <= max_head",
         "every key head has as many query heads": "heads % kv_heads == 0",
         "a window needs causal": "causal or window == 0",
@@ -216,10 +215,11 @@ def attention_backward(
             STAGES=config["q_stages"], num_warps=4,
         )  # fmt: skip
         planes = [batch, heads, 3, padded], [heads * 3 * padded, 3 * padded, padded, 1]
+        outputs = sums if splits > 1 else blocks(64, seqlen_k, *sums)
         hopper.for_keys[(min(k_programs, target.cu_count),)](
-            *blocks(64, keys_read, k, v), *blocks(64, seqlen_k, *sums), *blocks(k_step, seqlen_q, q, grad),
+            *blocks(64, keys_read, k, v), *outputs, *blocks(k_step, seqlen_q, q, grad),
             descriptor(terms, *planes, [1, 1, 1, k_step]), splits, **sizes,
-            STAGES=config["k_stages"], num_warps=4,
+            STAGES=config["k_stages"], WIDTH=size if splits > 1 else None, num_warps=4,
         )  # fmt: skip
     else:
         shared = sizes | form | {"padded": padded, "TMA": tma} | _surveyed(mask, causal)

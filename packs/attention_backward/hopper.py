@@ -264,15 +264,31 @@ def _seeing(powers: gl.tensor, top: gl.tensor, start: gl.tensor, sizes: gl.tuple
 
 
 @gluon.jit
-def _sum_over_queries(shared: gl.tuple, GROUP: gl.constexpr) -> None:
+def _store_parts(
+    results: gl.tuple, parts: gl.tuple, corner: gl.tuple, sizes: gl.tuple, splits: gl.tensor,
+    WIDTH: gl.constexpr,
+) -> None:  # fmt: skip
+    """From registers, since a split's sums stay in 32 bits and the held rows' buffers have 16."""
+    _, heads, group, _, seqlen_k, _, _ = sizes
+    sequence, head, top = corner
+    LAYOUT: gl.constexpr = results[0].type.layout
+    rows = top + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    columns = gl.arange(0, results[0].shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    places = ((sequence * splits * (heads // group) + head) * seqlen_k + rows) * WIDTH + columns
+    for i in gl.static_range(len(results)):
+        gl.store(parts[i] + places, results[i], (rows < seqlen_k) & (columns < WIDTH))
+
+
+@gluon.jit
+def _sum_over_queries(shared: gl.tuple, GROUP: gl.constexpr, WIDTH: gl.constexpr) -> None:
     """Logits are transposed."""
-    held_ring, ring, turns, sizes, splits, scale = shared
+    held_ring, ring, turns, sizes, splits, scale, outputs = shared
     _, _, group, _, _, causal, _ = sizes
     STEP: gl.constexpr = ring[0][0].shape[3]
     HEAD: gl.constexpr = ring[0][0].shape[4]
     at = first_to_read()
     for turn in range(turns):
-        _, head, top = _keys_tile(turn, sizes, splits)
+        sequence, head, top = _keys_tile(turn, sizes, splits)
         last, begin, end = _queries_seeing(head, top, sizes, splits, STEP)
         top, held_at = top + GROUP * ROWS, _held_at(turn, GROUP)
         own_end = gl.minimum(_steps_back(last, gl.where(causal != 0, top, 0), group, STEP), end)
@@ -293,26 +309,34 @@ def _sum_over_queries(shared: gl.tuple, GROUP: gl.constexpr) -> None:
             )
             at = _end_step(ring, at)
         at = _skip(ring, at, end - gl.maximum(begin, own_end))
-        _leave_results((total_k * scale, total_v), held_ring, held_at)
+        results = total_k * scale, total_v
+        if WIDTH is None:
+            _leave_results(results, held_ring, held_at)
+        else:
+            sync_warp_group()
+            release(held_ring, held_at)
+            _store_parts(results, outputs, (sequence, head, top), sizes, splits, WIDTH)
 
 
 @gluon.jit(do_not_specialize=[*SIZES, "splits"])
 def for_keys(
     k: tma.tensor_descriptor, v: tma.tensor_descriptor,
-    grad_k: tma.tensor_descriptor, grad_v: tma.tensor_descriptor,
+    grad_k: tma.tensor_descriptor | gl.tensor, grad_v: tma.tensor_descriptor | gl.tensor,
     q: tma.tensor_descriptor, grad: tma.tensor_descriptor, terms: tma.tensor_descriptor, splits: gl.tensor,
     batch: gl.tensor, heads: gl.tensor, group: gl.tensor, seqlen_q: gl.tensor, seqlen_k: gl.tensor,
-    causal: gl.tensor, window: gl.tensor, scale: gl.tensor, STAGES: gl.constexpr,
+    causal: gl.tensor, window: gl.tensor, scale: gl.tensor, STAGES: gl.constexpr, WIDTH: gl.constexpr,
 ) -> None:  # fmt: skip
+    """The results are descriptors if WIDTH is None, and otherwise the splits' parts, with rows that wide."""
     sizes, stepped = (batch, heads, group, seqlen_q, seqlen_k, causal, window), (q, grad, terms, terms)
     turns = _turns(batch * splits * (heads // group) * gl.cdiv(seqlen_k, TILE), True)
     held_ring, ring = make_ring((k, v), 4, 1), make_ring(stepped, STAGES, 2)
-    shared = held_ring, ring, turns, sizes, splits, scale
+    shared = held_ring, ring, turns, sizes, splits, scale, (grad_k, grad_v)
+    copied = (grad_k, grad_v) if WIDTH is None else ()
     gl.warp_specialize(
         [
-            (_sum_over_queries, (shared, 0)),
-            (_sum_over_queries, (shared, 1)),
-            (_copy_held, ((k, v), (grad_k, grad_v), held_ring, turns, sizes, splits)),
+            (_sum_over_queries, (shared, 0, WIDTH)),
+            (_sum_over_queries, (shared, 1, WIDTH)),
+            (_copy_held, ((k, v), copied, held_ring, turns, sizes, splits)),
             (_load_queries, (stepped, ring, turns, sizes, splits)),
         ],
         [4, 1, 1],

@@ -172,18 +172,21 @@ def test_the_host_modules_inputs_and_reference(engine, device):
 
 @needs_gluon
 @pytest.mark.parametrize(
-    ("head_size", "k_step", "extra"),
+    ("head_size", "k_step", "splits", "extra"),
     [
-        (128, 64, {"causal": True}),
-        (72, 64, {"causal": True, "window": 70}),
-        (64, 128, {"seqlen_k": 77, "scale": -0.1}),
-        (64, 128, {"causal": True, "seqlen_q": 130}),  # no query sees the last keys
-        (40, 64, {"causal": True, "window": 20, "seqlen_k": 100}),  # later queries see nothing
-        (96, 64, {"seqlen_q": 1, "seqlen_k": 1, "heads": 2}),
+        (128, 64, 1, {"causal": True}),
+        (128, 64, 8, {"causal": True}),  # some splits of the last keys have no step
+        (72, 64, 2, {"causal": True, "window": 70}),
+        (64, 128, 1, {"seqlen_k": 77, "scale": -0.1}),
+        (56, 128, 4, {"seqlen_k": 77}),
+        (64, 128, 1, {"causal": True, "seqlen_q": 130}),  # no query sees the last keys
+        (64, 64, 2, {"causal": True, "seqlen_q": 130}),
+        (40, 64, 1, {"causal": True, "window": 20, "seqlen_k": 100}),  # later queries see nothing
+        (96, 64, 1, {"seqlen_q": 1, "seqlen_k": 1, "heads": 2}),
     ],
 )
 def test_warp_specialised_programs_go_round_their_rings(
-    engine, device, monkeypatch, head_size, k_step, extra
+    engine, device, monkeypatch, head_size, k_step, splits, extra
 ):
     """Two programs share all the tiles."""
     if device_of(device).target.arch != "sm_90":
@@ -191,15 +194,23 @@ def test_warp_specialised_programs_go_round_their_rings(
     if device_of(device).interpreted:
         gluon_stand_in.install(monkeypatch)
     sizes = {"batch": 2, "heads": 4, "kv_heads": 2, "seqlen_q": 260, "seqlen_k": 300, "head_size": head_size}
-    knobs = {"family": "gluon", "k_step": k_step}
+    knobs = {"family": "gluon", "k_step": k_step, "splits": splits}
     check_as_a_sweep(engine, device, sizes | {"dtype": "fp16"} | extra, knobs, cu_count=2)
 
 
-def test_no_split_is_rounded_to_16_bits(engine):
-    """Its error was then over twice that of torch."""
-    sizes = {"batch": 1, "heads": 12, "kv_heads": 1, "seqlen_q": 2479, "seqlen_k": 2479, "head_size": 128}
-    with pytest.raises(kp.NoVariantError):
-        engine.pick(**sizes, dtype="bf16", target="h100", knobs={"family": "gluon", "splits": 2})
+@pytest.mark.parametrize("family", ["hopper", pytest.param("gluon", marks=needs_gluon)])
+def test_splits_are_added_before_they_are_rounded(engine, device, monkeypatch, family):
+    """Each of two heads is a split. Their sums are too large for fp16, and cancel."""
+    if device_of(device).target.arch != "sm_90":
+        pytest.skip("needs sm_90")
+    if device_of(device).interpreted:
+        gluon_stand_in.install(monkeypatch)
+    engine.configure(knobs={"family": family, "k_step": 64, "splits": 2})
+    q = normal(device, 1, 2, 64, 64)
+    v = q.new_zeros(1, 1, 1, 64, requires_grad=True)
+    grad = torch.tensor([2048, -2047], dtype=q.dtype, device=device).view(1, 2, 1, 1).expand_as(q)
+    (found,) = torch.autograd.grad(kp.ops.attention(q, v.detach(), v), v, grad.contiguous())
+    assert torch.equal(found, torch.full_like(v, 64))
 
 
 @needs_gluon

@@ -222,7 +222,8 @@ def test_the_declared_workspace_is_enough(engine):
 )
 def test_a_graph_replays_with_other_routes(device, values, tokens):
     tensors = inputs(device, **REAL | values | {"tokens": tokens})
-    check(tensors, torch.compile(kp.ops.fused_moe, fullgraph=True, backend="aot_eager")(**tensors))
+    torch.compiler.reset()
+    check(tensors, torch.compile(kp.ops.fused_moe, fullgraph=True)(**tensors))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = kp.ops.fused_moe(**tensors)
     for ids in (tensors["topk_ids"].flip(0), values["experts"] - 1, tensors["topk_ids"] - 3):

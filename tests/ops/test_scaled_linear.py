@@ -202,7 +202,7 @@ def test_a_first_call_inside_a_graph_capture_and_then_a_compiled_one(case, m, sc
     tensors[2].neg_()
     graph.replay()
     check(out)
-    compiled = torch.compile(kp.ops.scaled_linear, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(kp.ops.scaled_linear, fullgraph=True)
     assert torch.equal(compiled(*tensors), out)
 
 

@@ -121,6 +121,14 @@ def test_ptxas_keeps_the_queries_that_a_loop_holds_in_registers(compiled, engine
     assert set(operands_held_in_loops(code)) == {False}
 
 
+@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="these run only with Triton 3.6")
+def test_a_splits_sums_go_from_registers_in_pairs(compiled, head_size):
+    sizes = {"batch": 1, "heads": 8, "kv_heads": 1, "seqlen_q": 999, "seqlen_k": 999, "head_size": head_size}
+    _, (_, code), _ = compiled("attention_backward", sizes, {"family": "gluon", "splits": 2})
+    assert set(re.findall(r"STG\S*|UTMASTG", code)) == {"STG.E.64"}
+
+
 @pytest.mark.parametrize(
     ("engine", "values", "knobs"),
     [
