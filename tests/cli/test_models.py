@@ -5,9 +5,11 @@ import json
 import math
 import re
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from kernelpick import settings
 from kernelpick.cli import main
 from kernelpick.heuristics.fitting import fit
 from kernelpick.heuristics.fitting.evaluation import Picks
+from kernelpick.heuristics.storage import load_model, save_model
 from kernelpick.report import _interval
 from kernelpick.tables.timings import read_timings
 from kernelpick.tuning import install
@@ -175,6 +178,34 @@ def test_a_rival_elsewhere_is_judged_when_nothing_is_installed():
     verdict = install.install(Dataset(timings, find_target("h100")), Path("new"), Path("gone"), Path("model"))
     assert verdict.summary.startswith("worse than model on 1 held-out")
     assert not verdict.replaced and not Path("new").exists()
+
+
+@pytest.mark.parametrize(
+    ("seen", "efficiencies", "how"),
+    [
+        ("8", [1, 0.9], "about as good as"),
+        (None, [1, 0.9], "about as good as"),  # as release 0.1 wrote it
+        ("4000", [1, 0.9], "worse than"),
+        ("4000", [0.98, 0.98], "not clearly as good as"),
+        ("4000", [0.98] * 40, "no worse than"),
+    ],
+)
+def test_doubt_counts_against_a_model_that_saw_far_fewer_problems(monkeypatch, seen, efficiencies, how):
+    old = load_model(Path("model"))
+    assert old.origin[install.PROBLEM_COUNT] == str(len(SEEN))
+    save_model(replace(old, origin={install.PROBLEM_COUNT: seen} if seen else {}), Path("model"))
+    scores = iter([np.array(efficiencies), np.full(len(efficiencies), 0.98)])
+
+    def evaluate(*_):
+        rows = np.zeros(len(each := next(scores)), int)
+        return SimpleNamespace(pickers={"model": Picks(rows, each, rows)})
+
+    monkeypatch.setattr(install, "fit", lambda *_, **__: old)
+    monkeypatch.setattr(install, "evaluate_model", evaluate)
+    timings = read_timings("unseen.csv", ["m", "n"], ["block", "warps"], "time")
+    verdict = install.install(Dataset(timings, find_target("h100")), Path("new"), Path("model"))
+    assert verdict.summary.startswith(how)
+    assert verdict.replaced == Path("new").exists() == (how in ("about as good as", "no worse than"))
 
 
 def test_sweeps_need_no_flags_and_can_be_installed(cli):

@@ -52,6 +52,10 @@ def test_sound_engines_are_checked_swept_and_fitted_by_few_processes(tmp_path, c
         assert load_model(Path(found["sweep"]["model"])).shortlist
     assert len(report["engines"]) == 2
     assert json.loads((out / "report.json").read_text()) == report
+    with patch.object(bringup, "bring_up", return_value=report):
+        lines = cli(*command[:-1]).out.splitlines()
+    assert lines[3:5] == ["  passed  toy", "  timed   6 problems: 14 ok"]
+    assert lines[-1].endswith(f"{report['file']}.")
 
 
 @interpreted
@@ -79,6 +83,10 @@ def test_a_fault_ends_only_its_own_engines_turn(tmp_path, cli):
     assert found == {("half", "wrong"), ("abort", "abort")}
     assert engines["test:sound"]["packs"]["toy"]["statuses"] == {"ok": 12}
     assert "must define inputs()" in engines["test:unfed"]["failed"]
+    with patch.object(bringup, "bring_up", return_value=json.loads(ran.out)):
+        summary = cli("bringup", sound).out
+    assert "  skipped toy: it is not for sm_90" in summary
+    assert summary.count("FAILED") == 3
 
 
 def test_closing_ends_the_fits_that_run_and_those_that_wait(tmp_path, monkeypatch):

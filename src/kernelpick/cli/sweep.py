@@ -1,6 +1,6 @@
 """The commands `sweep`, `calibrate` and `bringup`. They import torch and scikit-learn only as they run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from kernelpick.cli.choosing import read_pairs
-from kernelpick.cli.common import JsonOption, print_json, read_names
+from kernelpick.cli.common import JsonOption, counted, print_json, printable_lines, read_names
 from kernelpick.runtime import registry
 from kernelpick.variants.engine import EngineSpec
 from kernelpick.variants.errors import InputError, KernelpickError
@@ -123,9 +123,40 @@ def bringup(
     specs = [registry.engine(name)._spec for name in engines or registry.shipped()]
     calibration = options if (sweep and not engines if calibrate is None else calibrate) else None
     report = bring_up(specs, out, DEFAULT_PROBLEMS, options if sweep else None, calibration)
-    (print_json if as_json else _print_tree)(report)
+    if as_json:
+        print_json(report)
+    else:
+        print(printable_lines("\n".join(_bringup_summary(report))))
+        print(f"\n{out / REPORT} has the details. The file to send us is {report['file']}.")
     if faults := faults_in(report):
         raise KernelpickError(f"{', '.join(faults)} did not pass; {out / REPORT} says why")
+
+
+def _bringup_summary(report: Mapping[str, Any]) -> Iterator[str]:
+    versions = ", ".join(f"{name} {each}" for name, each in report["versions"].items() if each)
+    yield f"{report['device']} ({report['target']['arch']}), with {versions}"
+    for name, entry in report["engines"].items():
+        yield f"\n{name}"
+        for pack, found in entry.get("packs", {}).items():
+            verdict = "passed" if found.get("passed") else "FAILED" if "passed" in found else "skipped"
+            reason = found.get("skipped") or next(iter((found.get("faults") or {}).values()), "")
+            yield f"  {verdict:7} {pack}" + (
+                f": {reason.splitlines()[0]}" if verdict != "passed" and reason else ""
+            )
+        yield from _timing_summary(entry | entry.get("sweep", {}), "problem")
+    if calibration := report.get("calibration"):
+        yield "\ncalibration"
+        yield from _timing_summary(calibration, "kernel")
+
+
+def _timing_summary(found: Mapping[str, Any], noun: str) -> Iterator[str]:
+    if statuses := found.get("statuses"):
+        counts = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
+        yield f"  timed   {counted(found[f'{noun}s'], noun)}: {counts}"
+    if verdict := found.get("verdict") or found.get("summary"):
+        yield f"  model   {'installed' if found.get('installed') else 'not installed'}: {verdict}"
+    if "failed" in found:
+        yield f"  FAILED  {found['failed'].splitlines()[-1]}"
 
 
 def _refuse(when: str, given: Mapping[str, object]) -> None:

@@ -35,6 +35,7 @@ HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 500
 # A shortfall within two standard errors is noise. The least allowance is for the problems that the trial
 # model had to do without; the most keeps a handful of noisy problems from excusing anything.
 LEAST_ALLOWANCE, MOST_ALLOWANCE = 0.01, 0.05
+PROBLEM_COUNT = "problem_count"  # in a model's origin; release 0.1 wrote none
 MOST_SHORTFALL = 1.0  # doublings; two draws of problems seldom end at quite the same sizes
 
 
@@ -170,7 +171,8 @@ def fit_model(dataset: Dataset, seed: int, label: str = "a model") -> Model:
     model = fit(dataset.training(), dataset.target, seed=seed, on_step=show)
     # The range has every column, since sizes that have always been equal may yet differ.
     in_range = range_of(timings.measured("problem"))
-    return replace(model, in_range=in_range, origin={**dataset.origin, **digests(timings)})
+    origin = {**dataset.origin, **digests(timings), PROBLEM_COUNT: str(len(timings.compared()))}
+    return replace(model, in_range=in_range, origin=origin)
 
 
 def selector_of(engine: EngineSpec, target: Target, paths: Sequence[Path] = ()) -> Selector:
@@ -230,15 +232,31 @@ def _compare(model: Model, path: Path, old: Model, dataset: Dataset, seed: int) 
     held_out = np.isin(timings.problem, np.random.default_rng(seed).permutation(problems)[:count])
     trial = fit_model(replace(dataset, timings=timings.take(~held_out)), seed, "a trial model")
     ours, theirs = (evaluate_model(each, timings.take(held_out)).pickers[MODEL] for each in (trial, old))
-    new, was, no_worse = ours.summary(), theirs.summary(), _no_worse(ours, theirs)
+    seen = int(old.origin.get(PROBLEM_COUNT, 0))
+    saw_less = 2 * len(problems) < seen
+    replaces = (_shown_as_good if saw_less else _no_worse)(ours, theirs)
+    new, was = ours.summary(), theirs.summary()
+    if new.geometric_mean < was.geometric_mean:
+        how = "about as good as" if replaces else "worse than"
+    else:
+        how = "no worse than" if replaces else "not clearly as good as"
     summary = (
-        f"{'no worse' if no_worse else 'worse'} than {path} on {count} held-out problems "
+        f"{how} {path} on {count} held-out problems "
         f"(efficiency {new.geometric_mean:.3f} against {was.geometric_mean:.3f})"
     )
-    return Verdict(model, no_worse, summary, {"new": asdict(new), "old": asdict(was)})
+    if saw_less and not replaces:
+        summary += f"; that model saw {seen:,} problems, and this one {len(problems):,}"
+    return Verdict(model, replaces, summary, {"new": asdict(new), "old": asdict(was)})
 
 
 def _no_worse(new: Picks, old: Picks) -> bool:
     gains = np.log(new.efficiency / old.efficiency)
     noise = 2 * gains.std() / math.sqrt(len(gains))
     return bool(gains.mean() >= -np.clip(noise, LEAST_ALLOWANCE, MOST_ALLOWANCE))
+
+
+def _shown_as_good(new: Picks, old: Picks) -> bool:
+    """Noise counts against the new model. A few equal picks have no spread, and yet show little."""
+    gains = np.log(new.efficiency / old.efficiency)
+    noise = max(2 * gains.std(), MOST_ALLOWANCE) / math.sqrt(len(gains))
+    return bool(gains.mean() - noise >= -LEAST_ALLOWANCE)
