@@ -165,7 +165,7 @@ def gemm_orders(model: GeneralModel, rows: pd.DataFrame, target: Target) -> list
     )
     counts, sizes = LiveKernel(case.kernel.fn).counter(configs)(launch.args, {}, launch.grid)
     describer = Describer(counts, target)
-    described, bias = describer(sizes), np.float32(-UNFIT) * ~describer.fits  # as at a launch
+    described, bias = describer(sizes), np.float32(-UNFIT) * ~describer.fits(sizes)  # as at a launch
     keys = model.rank(described, bias)[0].argsort(), np.log(BARE.times(described)) - bias, rows["prior"]
     return [Example(case.name, each, rows["time_ms"].to_numpy()) for each in keys]
 

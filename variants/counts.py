@@ -127,7 +127,7 @@ class Sizes(NamedTuple):
     """What the sizes of one call add to the counts. The last axis is the configs'."""
 
     programs: Array
-    grid_side: PerConfig  # the longer of the grid's second and third axes
+    grid: tuple[PerConfig, PerConfig, PerConfig]
     runs: Array  # of each block, in the grid's first program and in its last
     fill: Array  # of each access: the share of its elements that the mask keeps
     tensor_bytes: Array

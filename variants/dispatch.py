@@ -219,11 +219,7 @@ class ExprDispatch:
         threads, grids = [], []
         for launch in self.launches:
             size = launch.option("num_warps", _DEFAULT_WARPS) * target.warp_size
-            # Along x, CUDA limits the workgroups and HIP the threads.
-            x, y, z = launch.grid
-            bounds = [(x, 2**31 - 1), (y, 65535), (z, 65535)]
-            if target.vendor == "amd":
-                bounds = [(x * size, 2**32 - 1), (y, 65536), (z, 65536)]
+            bounds = target.grid_bounds(*launch.grid, size)
             fits = op("and", *(op("<=", axis, most) for axis, most in bounds))
             grids.append(op("if", launch.when, fits, True))
             threads.append(op("if", launch.when, op("<=", size, target.max_threads), True))

@@ -114,7 +114,8 @@ class Describer:
     def __init__(self, counts: Counts, target: Target) -> None:
         demands, accesses = Demands(counts, target), counts.accesses
         self._target, self._simds = target, traits(target).simds
-        self.fits = (
+        self._threads = np.asarray(demands.threads, dtype=float)
+        self._fits = (
             (demands.shared <= target.lds_size)
             & (demands.threads <= target.max_threads)
             & (counts.compiles > 0)
@@ -169,6 +170,13 @@ class Describer:
         self._one = np.ones_like(self._warps)  # NumPy takes longer over a number than over a column
         self._units, self._cached = self._one * target.cu_count, self._loads * L1_BYTES
         self._fixed = {name: _floats(each) for name, each in fixed.items()}
+
+    def fits(self, sizes: Sizes) -> NDArray[np.bool_]:
+        """Which configs should compile, fit and launch."""
+        fits: NDArray[np.bool_] = self._fits
+        for amount, most in self._target.grid_bounds(*sizes.grid, self._threads):
+            fits = fits & (amount <= most)
+        return fits
 
     def __call__(self, sizes: Sizes) -> Described:
         target, rate = self._target, self._target.peak_memory_bandwidth * CYCLE_SECONDS

@@ -49,7 +49,6 @@ class Counted:
         self.model, self.catalog = model, catalog
         self._is_borrowed = model.origin.get("arch") != target.arch
         self._gap = traits(target).launch_seconds / CYCLE_SECONDS / model.factors[_START]
-        self._most_side = 65535 if target.vendor == "nvidia" else np.inf
         self._rows, sample = np.arange(len(catalog)), catalog
         if len(catalog) > MOST_COUNTED:  # a large prime spreads them over every field's values
             self._rows = np.sort(np.argsort(self._rows * 2654435761 % 2**32)[:MOST_COUNTED])
@@ -129,9 +128,7 @@ class Counted:
         """And which variants should fit. A variant's launches add up, and the longest gives its facts."""
         if len(launches) == 1 and isinstance(launches[0].rows, slice):
             describer = self._describer(launches[0].counts)
-            return describer(launches[0].sizes), describer.fits & (
-                launches[0].sizes.grid_side <= self._most_side
-            )
+            return describer(launches[0].sizes), describer.fits(launches[0].sizes)
         cycles, facts = (np.zeros((len(each), len(self._rows)), np.float32) for each in (TERMS, FACTS))
         longest, fits = np.zeros(len(self._rows)), np.ones(len(self._rows), dtype=bool)
         for rows, counts, sizes in launches:
@@ -141,7 +138,7 @@ class Counted:
             cycles[_START, rows] += self._gap * (longest[rows] > 0)
             facts[:, rows] = np.where(total > longest[rows], own.facts, facts[:, rows])
             longest[rows] = np.maximum(longest[rows], total)
-            fits[rows] &= describer.fits & (sizes.grid_side <= self._most_side)
+            fits[rows] &= describer.fits(sizes)
         return Described(cycles, facts), fits
 
 

@@ -211,10 +211,19 @@ def test_explain_says_what_limits_each_leader(gemm, shape, limit):
     )
 
 
-def test_a_grid_that_cuda_refuses_comes_last():
+@pytest.mark.parametrize(("target", "most"), [("h100", 65535), ("gfx942", 65536), ("gfx1201", 65536)])
+def test_a_grid_that_the_gpu_refuses_comes_last(target, most):
     kernel, x = copies(copy, "n", "BLOCK"), torch.empty(2**27, device="meta")
-    order = kp.rank(kernel, lambda meta: (1, 2**27 // meta["BLOCK"]), (x, x, 2**27), target="h100")
-    assert [each.metadata["BLOCK"] > 2**11 for each in order] == [True] * 9 + [False] * 24
+    order = kp.rank(kernel, lambda meta: (1, 2**27 // meta["BLOCK"]), (x, x, 2**27), target=target)
+    refused = [2**27 // each.metadata["BLOCK"] > most for each in order]
+    assert refused == sorted(refused) and len(set(refused)) == 2
+
+
+def test_hip_limits_the_threads_along_x():
+    kernel = kp.template(key=["n"], enum={"BLOCK": [256], "num_warps": [1, 2, 4, 8]})(copy)
+    x = torch.empty(2**33, device="meta")
+    order = kp.rank(kernel, (2**25,), (x, x, 2**33), target="gfx942")
+    assert order[0].metadata["num_warps"] == 1  # two would make 2**32
 
 
 @triton.jit

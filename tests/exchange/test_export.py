@@ -301,3 +301,12 @@ def test_a_template_of_python_objects_is_refused(cli, tmp_path):
         "MODE has Python objects"
         in cli("export", f"{tmp_path}/object_kernel.py:double", "-o", tmp_path / "o").refused()
     )
+
+
+def test_an_export_for_a_small_kv_cache_also_serves_one_past_two_gibibytes(cli, tmp_path):
+    problem = "batch=4,heads=16,seqlen_k=64,dtype=bf16,page_size=64,pages=4096"
+    cli("export", "mla_decode", "--target", "gfx942", "-p", problem, "--top", "1", "-o", tmp_path / "out")
+    matchers = {each["id"]: json.dumps(each["criteria"]) for each in read(tmp_path / "out", "umd")}
+    packs = read(tmp_path / "out", "kdp")
+    needs_small = [any("kv_cache.small" in matchers[each] for each in pack["matchers"]) for pack in packs]
+    assert sorted(needs_small) == [False, True]

@@ -49,6 +49,7 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned gx, unsigned g
                                  unsigned by, unsigned bz, unsigned lds, hipStream_t stream, void **params,
                                  void **extra) {
     if (launch_status) return launch_status;
+    if ((uint64_t)gx * bx > UINT32_MAX || gy > 65536 || gz > 65536) return hipErrorInvalidValue;
     unsigned sizes[] = {gx, gy, gz, bx, by, bz, lds};
     if (on_launch) on_launch(function->module->code, function->module->size, function->name, sizes, stream, params);
     return hipSuccess;

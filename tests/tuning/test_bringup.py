@@ -4,6 +4,7 @@ import getpass
 import json
 import os
 import shutil
+import signal
 import socket
 import time
 import zipfile
@@ -141,6 +142,63 @@ def test_any_error_is_survived_and_a_second_run_does_only_what_is_left(tmp_path,
     assert (run("2m").code, done) == (0, ["test:a", "test:b"])
     monkeypatch.setattr(bringup, "compiler_versions", lambda: {"triton": "9.9"})
     assert (run("2m").code, done) == (0, ["test:a", "test:b", "corpus"])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_calibration_that_is_stopped_is_in_the_file_and_is_resumed(tmp_path, cli, monkeypatch, number):
+    machine, records = timings.read_records(SAMPLES / "calibration" / "sample.jsonl.gz")
+    clock, budgets, handler = [0], [], signal.getsignal(number)
+
+    def calibrate(out, options):
+        budgets.append(options.budget)
+        if len(budgets) == 1:
+            (tmp_path / "timed").mkdir()
+            timings.Log(tmp_path / "timed" / "a.jsonl.gz", machine).add(next(records))
+            clock[0] += 200
+            signal.raise_signal(number)
+        return {}
+
+    monkeypatch.setattr(registry, "shipped", list)
+    monkeypatch.setattr(bringup, "calibrate", calibrate)
+    monkeypatch.setattr(bringup, "usual_folder", lambda *_: tmp_path / "timed")
+    monkeypatch.setattr(bringup, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    assert cli("bringup", "-o", tmp_path / "out").code == 130
+    with zipfile.ZipFile(*(tmp_path / "out").glob("*.zip")) as archive:
+        assert archive.read("calibration/0.jsonl").count(b"\n") == 2
+    assert [cli("bringup", "-o", tmp_path / "out").code for _ in range(2)] == [0, 0]
+    assert (budgets, signal.getsignal(number)) == ([300, 100], handler)
+
+
+def test_a_sweep_with_another_compiler_is_kept_aside_and_done_again(tmp_path, cli):
+    command = ["bringup", write_toy(tmp_path / "toy"), "-o", tmp_path / "out", "--budget", "all", "--no-fit"]
+    old = shutil.copytree(SAMPLES / "sweep", tmp_path / "out" / "test-scale")
+    report = cli(*command, "--json").json
+    assert report["engines"]["test:scale"]["sweep"]["statuses"] == {"ok": 14}
+    (kept,) = (tmp_path / "out" / "earlier").glob(f"*/{old.name}/timings.csv")
+    assert kept.read_bytes() == (SAMPLES / "sweep" / "timings.csv").read_bytes()
+
+
+@pytest.mark.parametrize("form", ["renamed", "unpacked", "top folder", "run folder", "run folder, zipped"])
+def test_fit_takes_the_file_as_people_pass_it_on(tmp_path, cli, monkeypatch, form):
+    run, origin = tmp_path / "run", read_sweeps([SAMPLES / "sweep"]).origin
+    run.mkdir()
+    (run / "report.json").write_text("{}")
+    write_archive(run / "kernelpick-a.zip", {"device": origin["device"]}, [SAMPLES / "sweep"], str)
+    shutil.unpack_archive(run / "kernelpick-a.zip", tmp_path / "kernelpick-a 2")
+    source = {
+        "renamed": shutil.copy(run / "kernelpick-a.zip", tmp_path / "attachment"),
+        "unpacked": tmp_path / "kernelpick-a 2",
+        "top folder": shutil.make_archive(tmp_path / "again", "zip", tmp_path, "kernelpick-a 2"),
+        "run folder": run,
+        "run folder, zipped": shutil.make_archive(tmp_path / "whole", "zip", tmp_path, "run"),
+    }[form]
+
+    def install(dataset, *_, **__):
+        return SimpleNamespace(replaced=True, summary=dataset.timings.time.tolist())
+
+    monkeypatch.setattr("kernelpick.tuning.sweep.archive.install", install)
+    (fitted,) = cli("fit", source, "-o", tmp_path / "models", "--json").json["models"].values()
+    assert fitted["summary"] == read_sweeps([SAMPLES / "sweep"]).timings.time.tolist()
 
 
 def test_the_file_to_send_names_no_person_or_machine_and_keeps_every_timing(tmp_path, monkeypatch):

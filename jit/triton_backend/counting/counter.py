@@ -16,7 +16,6 @@ from kernelpick.jit.triton_backend.counting.symbols import (
     Tape,
     is_exactly,
     known_divisor,
-    most,
 )
 from kernelpick.jit.triton_backend.counting.tally import Tally
 from kernelpick.jit.triton_backend.counting.tiles import Graph, Tile, is_number
@@ -78,8 +77,8 @@ class WorkCounter:
         for place, each in enumerate(results[blocks:]):
             fill[place] = each
         sizes = [inputs.bytes_of(name, reused) for name, reused in reading.tensors.items()]
-        side = most(inputs["grid", 1], inputs["grid", 2])
-        return Sizes(np.full(rows, programs, dtype=float), side, runs, fill, np.array(sizes))
+        grid = inputs["grid", 0], inputs["grid", 1], inputs["grid", 2]
+        return Sizes(np.full(rows, programs, dtype=float), grid, runs, fill, np.array(sizes))
 
     def _reading(self, inputs: Inputs) -> _Reading:
         options = (

@@ -67,7 +67,7 @@ def gather(
         raise InputError("name an engine and its problems, as in `gemm -p m=1..64,n=4096,k=4096,dtype=bf16`")
     for name, engine in engines.items():
         calls = _calls_of(engine, engines, sources, recorded.get(name, []))
-        larger = [*_with_large_pools(calls, engine._spec.signature)]
+        larger = [*with_large_pools(calls, engine._spec.signature)]
         for target in targets:
             resolver = Resolver(engine._spec, target, for_bundle=True)
             cases = [
@@ -113,7 +113,7 @@ def _calls_of(
     return calls
 
 
-def _with_large_pools(calls: Sequence[Call], signature: Signature) -> Iterator[Call]:
+def with_large_pools(calls: Sequence[Call], signature: Signature) -> Iterator[Call]:
     """The calls again, with each pool past 2 GiB, where a kernel may need another binary.
 
     A pool, such as a KV cache, is a required input whose first dimension is a symbol with no bearing on speed

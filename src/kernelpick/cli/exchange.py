@@ -141,6 +141,7 @@ def export(
     backend: BackendOption = None,
     as_json: JsonOption = False,
 ) -> None:
+    from kernelpick.bundling.gather import Call, with_large_pools
     from kernelpick.exchange.hipdnn.heuristic import PROBLEMS, distil, neighbours
     from kernelpick.exchange.hipdnn.kernels import Choice, Export, build_kernels
 
@@ -176,6 +177,8 @@ def export(
         options, sampled = read_options(spec, variant, knob, backend), not (given or problems or calls)
         choice = Choice(options, top, shortlist, sampled, recorded)
         read = [*recorded] or _problems(spec, given, problems)
+        if not recorded:
+            read += [call.problem for call in with_large_pools([*map(Call, read)], spec.signature)]
         with _progress(chosen.arch) as on_progress:
             kernels, failures = build_kernels(opened, chosen, read, choice, on_progress)
         reasons = [f"{each} ({each.id}): {reason}" for each, reason in failures.items()]

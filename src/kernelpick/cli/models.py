@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import warnings
+import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -57,7 +58,7 @@ def fit(
 ) -> None:
     if install == (out is not None):
         raise InputError("give either -o MODEL, for the model's folder, or --install")
-    if any(each.suffix.lower() == ".zip" for each in sources) and not any([problem, variant, time]):
+    if any(map(_is_bringups, sources)) and not any([problem, variant, time]):
         if any([sources[1:], facts, target, engine, fixed]):
             raise InputError(
                 "`bringup`'s file names its own engines and GPU; give it alone, with -o or --install"
@@ -126,6 +127,13 @@ def _fit_archive(file: Path, out: Path | None, *, force: bool, seed: int, as_jso
             print(printable(f"{done}: {each['summary']}."))
     if unchanged := [name for name, each in results.items() if not each["replaced"]]:
         raise KernelpickError(f"no model was written for {', '.join(unchanged)}")
+
+
+def _is_bringups(source: Path) -> bool:
+    """Its zip under any name, or a folder with its report."""
+    if source.is_dir():
+        return (source / "report.json").exists() and not (source / "settings.json").exists()
+    return source.suffix.lower() == ".zip" or (source.is_file() and zipfile.is_zipfile(source))
 
 
 def _is_calibration(source: Path) -> bool:

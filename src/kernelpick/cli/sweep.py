@@ -1,6 +1,8 @@
 """The commands `sweep`, `calibrate` and `bringup`. They import torch and scikit-learn only as they run."""
 
+import signal
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -122,7 +124,12 @@ def bringup(
     options = SweepOptions(read_seconds(budget), fit=fit)
     specs = [registry.engine(name)._spec for name in engines or registry.shipped()]
     calibration = options if (sweep and not engines if calibrate is None else calibrate) else None
-    report = bring_up(specs, out, DEFAULT_PROBLEMS, options if sweep else None, calibration)
+    with ExitStack() as restore:
+        # A lost connection or a job's time limit then acts as Ctrl-C does, except under `nohup`.
+        for number in (signal.SIGHUP, signal.SIGTERM):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                restore.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        report = bring_up(specs, out, DEFAULT_PROBLEMS, options if sweep else None, calibration)
     if as_json:
         print_json(report)
     else:

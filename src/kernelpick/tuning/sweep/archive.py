@@ -35,7 +35,10 @@ from kernelpick.variants.limits import check_size
 FORMAT = 1
 REPORT, CALIBRATION = "report.json", "calibration"
 
-_MEMBER = re.compile(rf"{REPORT}|{CALIBRATION}/\d+\.jsonl|\w[\w.-]*/({SETTINGS}|{TIMINGS}|{RESULT})")
+# Someone who zips it again may add a top folder, or zip the whole run folder.
+_MEMBER = re.compile(
+    rf"(\w[^/]*/)?({REPORT}|{CALIBRATION}/\d+\.jsonl|\w[\w.-]*/({SETTINGS}|{TIMINGS}|{RESULT})|kernelpick-[^/]*\.zip)"
+)
 _PATH = re.compile(r"(?<![\w/])(~|\.\.?)?(/[^\s/'\"`:;,()\[\]{}]+)+")
 _CODE = (".py", ".c", ".cc", ".cpp", ".h", ".hpp", ".so")  # files whose names say where a fault is
 
@@ -128,7 +131,25 @@ def fit_archive(file: Path, out: Path | None, *, force: bool, seed: int) -> dict
 
 
 def _unpack(file: Path, folder: Path) -> Path:
-    """The file comes from someone else, so only the names that `write_archive` gives are taken from it."""
+    """Gives the folder of the report and the timings. `file` may be unpacked already, or hold the zip."""
+    found = file if file.is_dir() else _extract(file, folder / "outer")
+    if inner := [*found.glob("kernelpick-*.zip")]:
+        if inner[1:]:
+            raise InputError(
+                f"{file} holds {' and '.join(sorted(each.name for each in inner))}; give one of those"
+            )
+        found = _extract(inner[0], folder / "inner")
+    report = None
+    with suppress(InputError, OSError, ValueError):
+        report = read_json(found / REPORT)
+    if not isinstance(report, dict):
+        raise InputError(f"{file} has no readable {REPORT}, so it is not the file that `bringup` wrote")
+    check_format(file, report.get("format"), FORMAT)
+    return found
+
+
+def _extract(file: Path, folder: Path) -> Path:
+    """The file comes from someone else, so only the names that `bringup` gives are taken from it."""
     try:
         with zipfile.ZipFile(file) as archive:
             members = [each for each in archive.infolist() if _MEMBER.fullmatch(each.filename)]
@@ -138,13 +159,8 @@ def _unpack(file: Path, folder: Path) -> Path:
         raise InputError(f"cannot read {file}: {error.strerror or error}") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
         raise InputError(f"{file} is damaged, or is no zip file; get the one that `bringup` wrote") from None
-    report = None
-    with suppress(InputError, OSError, ValueError):
-        report = read_json(folder / REPORT)
-    if not isinstance(report, dict):
-        raise InputError(f"{file} has no readable {REPORT}, so it is not the file that `bringup` wrote")
-    check_format(file, report.get("format"), FORMAT)
-    return folder
+    tops = [*folder.glob("*")]
+    return tops[0] if len(tops) == 1 and tops[0].is_dir() else folder
 
 
 def _fit_sweep(folder: Path, out: Path | None, force: bool, seed: int) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import sys
 import time
 import traceback
@@ -28,8 +29,8 @@ from kernelpick.tuning.harness.host import Host
 from kernelpick.tuning.install import selector_of
 from kernelpick.tuning.sweep.archive import CALIBRATION, REPORT, scrubber, write_archive
 from kernelpick.tuning.sweep.background import BackgroundFits
-from kernelpick.tuning.sweep.calibration import calibrate
-from kernelpick.tuning.sweep.folder import SETTINGS, Report, RunFolder
+from kernelpick.tuning.sweep.calibration import calibrate, usual_folder
+from kernelpick.tuning.sweep.folder import SETTINGS, OtherSweepError, Report, RunFolder
 from kernelpick.tuning.sweep.options import SweepOptions
 from kernelpick.tuning.sweep.space import EngineSpace
 from kernelpick.tuning.sweep.workflow import SweepSession, fit_sweep, needs_fit
@@ -40,6 +41,7 @@ from kernelpick.variants.problem import Problem
 from kernelpick.variants.template import TEMPLATE, Metadata
 
 PROBLEMS, TOP_K = 8, 3  # problems that each pack is checked on, and variants on each
+LEAST_CALIBRATION = 30  # seconds, of one that is resumed; in less, it may time nothing
 
 
 def bring_up(
@@ -124,8 +126,18 @@ class _Run:
     def calibrate(self, options: SweepOptions) -> None:
         with self._step(self._report, CALIBRATION, "Calibrating") as entry:
             wanted = {"budget": f"{options.budget:g} s", "fit": options.fit}
-            if not wanted.items() <= entry.items():
-                entry |= calibrate(None, options) | wanted
+            if wanted.items() <= entry.items():
+                return
+            spent, started = entry.pop("stopped_after", 0), time.monotonic()
+            left = max(options.budget - spent, min(options.budget, LEAST_CALIBRATION))
+            try:
+                entry |= calibrate(None, replace(options, budget=left)) | wanted
+            except KeyboardInterrupt:
+                entry["stopped_after"] = round(spent + time.monotonic() - started)
+                raise
+            finally:
+                if (folder := usual_folder(self._report["target"]["arch"], self._report["device"])).is_dir():
+                    entry.setdefault("timings", str(folder))
 
     def sweep(self, sweeps: Sequence[_Sweep]) -> None:
         """Each model is fitted during the sweeps that follow it, and the last one here, on every core."""
@@ -137,8 +149,7 @@ class _Run:
                         out = self._out / engine.name.replace(":", "-")
                         cluster().drop_compiles()
                         session = SweepSession(engine, cluster(), options)
-                        with RunFolder(out).held() as folder:
-                            entry["sweep"] = session.sweep(space or session.space(problems), folder)
+                        entry["sweep"] = _sweep(session, space or session.space(problems), out)
                         if not needs_fit(entry["sweep"], options, session.installs_for):
                             continue
                         if engine is sweeps[-1].engine:
@@ -159,7 +170,19 @@ class _Run:
         except Exception as error:  # on a new GPU, any library may raise anything
             known = isinstance(error, KernelpickError)
             entry["failed"] = str(error) if known else traceback.format_exc(limit=-3).strip()
-        self.save()
+        finally:
+            self.save()
+
+
+def _sweep(session: SweepSession, space: EngineSpace, out: Path) -> Report:
+    """An earlier sweep on another GPU, or with other kernels or compilers, is moved to `earlier`."""
+    with suppress(OtherSweepError), RunFolder(out).held() as folder:
+        return session.sweep(space, folder)
+    aside = out.parent / "earlier" / time.strftime("%Y%m%d-%H%M%S") / out.name
+    print(f"The sweep in {out} cannot be resumed, so it is now in {aside}.", file=sys.stderr)
+    os.renames(out, aside)
+    with RunFolder(out).held() as folder:
+        return session.sweep(space, folder)
 
 
 @contextmanager

@@ -39,7 +39,7 @@ def calibrate(out: Path | None, options: SweepOptions, kernels: Sequence[str] = 
     names = [name for name in CASES if name in kernels or not kernels]
     with open_cluster(None, COMPILE_SECONDS) as cluster:
         device = common_device(cluster.devices)
-        folder = out or settings.data_dir() / "calibration" / _folder_name(device)
+        folder = out or usual_folder(device["target"]["arch"], device["name"])
         scheduler = CorpusScheduler(names, _rounds_in(folder, device["name"]), cluster, options.seed)
         seconds = options.budget - options.fit * min(FIT_SECONDS, FIT_SHARE * options.budget)
         file = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}{timings.SUFFIX}"
@@ -68,8 +68,8 @@ def _fit(folder: Path, arch: str, options: SweepOptions) -> Report:
     return {"model": str(folder / MODEL), "installed": place, **fitted.report()}
 
 
-def _folder_name(device: Mapping[str, Any]) -> str:
-    return f"{device['target']['arch']}.{'-'.join(re.findall('[a-z0-9]+', device['name'].lower()))}"
+def usual_folder(arch: str, device: str) -> Path:
+    return settings.data_dir() / "calibration" / f"{arch}.{'-'.join(re.findall('[a-z0-9]+', device.lower()))}"
 
 
 def _rounds_in(folder: Path, device: str) -> Counter[str]:

@@ -47,6 +47,10 @@ _Work = Annotated[Work, PlainValidator(Work.from_json), PlainSerializer(Work.to_
 _Columns = list[tuple[str, FieldType]]
 
 
+class OtherSweepError(InputError):
+    """A folder holds a sweep that this one cannot resume."""
+
+
 class Settings(BaseModel):
     """The contents of `settings.json`."""
 
@@ -83,7 +87,9 @@ class Settings(BaseModel):
             if was.get(name) != now.get(name):
                 detail = "" if name in ("problems", "columns") else f" ({was.get(name)}, now {now.get(name)})"
                 advice = "repeat that sweep's options to resume it, or " if name in options else ""
-                raise InputError(f"the sweep in {folder} differs in its {name}{detail}; {advice}change -o")
+                raise OtherSweepError(
+                    f"the sweep in {folder} differs in its {name}{detail}; {advice}change -o"
+                )
 
 
 class RunFolder:
