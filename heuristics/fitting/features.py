@@ -16,7 +16,7 @@ from kernelpick.variants.problem import POINTER_ALIGNMENT, is_layout_symbol
 from kernelpick.variants.target import Target
 
 MAX_FEATURES = 56
-MAX_ENGINE_FEATURES = 64  # with launches to derive them from
+MAX_ENGINE_FEATURES = 72  # with launches to derive them from
 FIRST_LEVELS = 6  # of a text column, that get a flag each; the others do if there is room
 MAX_STEPS = 8  # values of a variant's column, up to which each gets a step
 SAMPLE_ROWS = 6000
