@@ -298,6 +298,22 @@ def test_on_amd_each_engine_is_checked_past_two_gibibytes(name):
         assert (bool(past), any(each in timed for each in usual)) == (large, True)
 
 
+@pytest.mark.parametrize("name", registry.shipped())
+@pytest.mark.parametrize("target", ["gfx942", "gfx1201", "sm_80"])
+def test_each_engine_can_start_a_sweep_with_variants_of_that_target(name, target):
+    spec = registry.engine(name)._spec
+    space = EngineSpace(spec, Host(spec).problems(4, 0), find_target(target))
+    assert all(space.holds(each.row) for each in space._probes())
+    assert len(space.classes) == 4
+
+
+def test_a_flydsl_pack_is_skipped_with_a_plain_reason(monkeypatch):
+    monkeypatch.setattr(bringup, "context_of", lambda _: {"compiler.flydsl": None})
+    spec = registry.engine("rms_norm")._spec
+    packs = checked_problems(spec, Host(spec).problems(1, 0), "gfx942")[1]
+    assert packs["kernelpick:rms_norm_flydsl"]["skipped"].startswith("it needs a supported FlyDSL")
+
+
 def test_the_interpreter_checks_no_gluon_pack():
     spec = registry.engine("attention")._spec
     sizes = {"batch": 2, "heads": 8, "kv_heads": 8, "seqlen_q": 1024, "seqlen_k": 1024, "head_size": 128}

@@ -21,7 +21,7 @@ from kernelpick.cache.files import replace_file
 from kernelpick.heuristics.pick.rules import PickOptions, backends_of, for_interpreter, packs_for
 from kernelpick.heuristics.pick.selector import Selector
 from kernelpick.heuristics.search.protocol import COMPILE_ERROR, OK, REJECTING, Batch, Outcome
-from kernelpick.jit.backend import compiler_versions
+from kernelpick.jit.backend import compiler_versions, context_of
 from kernelpick.jit.device import current_device
 from kernelpick.runtime.models import source_digests
 from kernelpick.tuning.harness.cluster import Cluster, LocalCluster, open_cluster
@@ -240,6 +240,9 @@ def _start_check(
         packs[pack.name] = {"backend": ", ".join(sorted(backends_of(pack)))}
         if pack not in packs_for(spec, session.target.arch):
             packs[pack.name]["skipped"] = f"it is not for {session.target.arch}"
+            continue
+        if backends_of(pack) == {"flydsl"} and not context_of(session.target)["compiler.flydsl"]:
+            packs[pack.name]["skipped"] = "it needs a supported FlyDSL (see `kernelpick doctor`)"
             continue
         options = PickOptions(knobs={"pack": pack.name})
         options = for_interpreter(spec, options) if session.interpreted else options

@@ -94,11 +94,7 @@ class EngineSpace:
 
     def _probes(self) -> list[Variant]:
         """Variants that tell classes apart: each pack's first, and more for the other problems."""
-        probes = [
-            Variant(template, {name: values[0] for name, values in template.blocks[0].items()})
-            for pack in self._packs
-            for template in pack.templates[:1]
-        ]
+        probes = list(filter(None, map(self._first_of, self._packs)))
         reached = np.zeros(len(self.problems), dtype=bool)
         for variant in probes:
             reached |= self._applies_to(variant)
@@ -108,6 +104,18 @@ class EngineSpace:
                 probes.append(variant)
                 reached |= self._applies_to(variant)
         return probes
+
+    def _first_of(self, pack: Pack) -> Variant | None:
+        """Its first point or, if the constraints refuse that on this target, a random one that they allow."""
+        rng = random.Random(0)
+        for template in (each for each in pack.templates if each.runs_on(self.target.arch)):
+            first = {name: values[0] for name, values in template.blocks[0].items()}
+            blocks = rng.choices(template.blocks, k=MOST_PROBED)
+            drawn = ({name: rng.choice(values) for name, values in block.items()} for block in blocks)
+            for point in chain([first], drawn):
+                if variant := template.find(point, self._context):
+                    return variant
+        return None
 
     def listed(self) -> Sequence[Metadata] | None:
         if sum(template.points for template in self.engine.templates) > MOST_LISTED:
