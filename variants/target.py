@@ -40,7 +40,7 @@ class Target:
         return "amd" if self.arch.startswith("gfx") else "nvidia"
 
     def grid_bounds(self, x: Any, y: Any, z: Any, threads: Any) -> list[tuple[Any, int]]:
-        """What a launch's grid limits, each with its limit. The sizes may be arrays or expressions."""
+        """Pairs of a launch's size and its limit, one for each axis. Sizes may be arrays or expressions."""
         if self.vendor == "amd":  # along x, HIP counts the threads
             return [(x * threads, 2**32 - 1), (y, 65536), (z, 65536)]
         return [(x, 2**31 - 1), (y, 65535), (z, 65535)]

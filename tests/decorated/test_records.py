@@ -118,7 +118,7 @@ def test_a_worse_model_needs_force(brief, monkeypatch):
     record(SIZES)
     concluded()
     before = installed().origin
-    monkeypatch.setattr("kernelpick.tuning.install._no_worse", lambda new, old: False)
+    monkeypatch.setattr("kernelpick.tuning.install._no_worse", lambda *_: False)
     record([100])
     assert concluded() == [(11, 1, "kept")]
     assert (installed().origin, winner(100), concluded()) == (before, SMALL, [])

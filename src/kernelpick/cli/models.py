@@ -58,7 +58,7 @@ def fit(
 ) -> None:
     if install == (out is not None):
         raise InputError("give either -o MODEL, for the model's folder, or --install")
-    if any(map(_is_bringups, sources)) and not any([problem, variant, time]):
+    if any(map(_is_from_bringup, sources)) and not any([problem, variant, time]):
         if any([sources[1:], facts, target, engine, fixed]):
             raise InputError(
                 "`bringup`'s file names its own engines and GPU; give it alone, with -o or --install"
@@ -129,7 +129,7 @@ def _fit_archive(file: Path, out: Path | None, *, force: bool, seed: int, as_jso
         raise KernelpickError(f"no model was written for {', '.join(unchanged)}")
 
 
-def _is_bringups(source: Path) -> bool:
+def _is_from_bringup(source: Path) -> bool:
     """Its zip under any name, or a folder with its report."""
     if source.is_dir():
         return (source / "report.json").exists() and not (source / "settings.json").exists()

@@ -234,7 +234,7 @@ def _compare(model: Model, path: Path, old: Model, dataset: Dataset, seed: int) 
     ours, theirs = (evaluate_model(each, timings.take(held_out)).pickers[MODEL] for each in (trial, old))
     seen = int(old.origin.get(PROBLEM_COUNT, 0))
     saw_less = 2 * len(problems) < seen
-    replaces = (_shown_as_good if saw_less else _no_worse)(ours, theirs)
+    replaces = _no_worse(ours, theirs, saw_less)
     new, was = ours.summary(), theirs.summary()
     if new.geometric_mean < was.geometric_mean:
         how = "about as good as" if replaces else "worse than"
@@ -249,14 +249,10 @@ def _compare(model: Model, path: Path, old: Model, dataset: Dataset, seed: int) 
     return Verdict(model, replaces, summary, {"new": asdict(new), "old": asdict(was)})
 
 
-def _no_worse(new: Picks, old: Picks) -> bool:
+def _no_worse(new: Picks, old: Picks, saw_less: bool) -> bool:
+    """Noise counts for the new model, unless it saw far fewer problems than the old."""
     gains = np.log(new.efficiency / old.efficiency)
-    noise = 2 * gains.std() / math.sqrt(len(gains))
-    return bool(gains.mean() >= -np.clip(noise, LEAST_ALLOWANCE, MOST_ALLOWANCE))
-
-
-def _shown_as_good(new: Picks, old: Picks) -> bool:
-    """Noise counts against the new model. A few equal picks have no spread, and yet show little."""
-    gains = np.log(new.efficiency / old.efficiency)
-    noise = max(2 * gains.std(), MOST_ALLOWANCE) / math.sqrt(len(gains))
-    return bool(gains.mean() - noise >= -LEAST_ALLOWANCE)
+    spread, root = 2 * gains.std(), math.sqrt(len(gains))
+    if saw_less:  # a few equal picks have no spread, and yet show little
+        return bool(gains.mean() - max(spread, MOST_ALLOWANCE) / root >= -LEAST_ALLOWANCE)
+    return bool(gains.mean() >= -np.clip(spread / root, LEAST_ALLOWANCE, MOST_ALLOWANCE))
